@@ -1,0 +1,64 @@
+"""The one readable update, in plain torch. It runs on any device, and every kernel is tested against it."""
+
+import torch
+from torch import Tensor
+
+from hf_lr_extras.radam import formats
+from hf_lr_extras.radam.coefficients import Coefficients
+from hf_lr_extras.radam.work import Batch, Piece
+
+CHUNK = 1 << 18
+"""Elements updated at once, which bounds the temporaries. A multiple of ``formats.BLOCK``."""
+
+
+def radam(p: Tensor, g: Tensor, m: Tensor, v: Tensor, c: Coefficients) -> None:
+    """Update the weight ``p`` and the moments ``m`` and ``v`` in place."""
+    if c.l2:
+        g = g + c.l2 * p
+    m.mul_(c.beta1).add_(g, alpha=c.gain1)
+    v.mul_(c.beta2).addcmul_(g, g, value=c.gain2)
+    direction = m / v.sqrt().add_(c.eps) if c.rectified else m
+    p.mul_(c.keep).sub_(direction, alpha=c.step_size)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _update_chunk(batch: Batch, piece: Piece, start: int) -> None:
+    span = slice(start, start + CHUNK)
+    weight, grad, first, second = (_flat(tensor)[span] for tensor in piece[:4])
+    m, v, remainder, weight_noise = first, second, None, None
+    if piece.extra is not None and batch.bits == 8:
+        scales = piece.extra[start // formats.BLOCK : span.stop // formats.BLOCK]
+        m, v = formats.decode_moments(first, second, scales)
+        weight_noise, m_noise, v_noise = formats.random_bits(piece.noise_key + start, len(weight), batch.device)
+    elif piece.extra is not None:
+        remainder = _flat(piece.extra)[span]
+    p = formats.widen(weight, remainder) if batch.dtype in formats.DROPPED_BITS else weight
+    g = grad.to(p.dtype)
+
+    radam(p, g if batch.grad_factor is None else g * batch.grad_factor, m, v, batch.coefficients)
+
+    if p is not weight:
+        rounded, left = formats.narrow(p, batch.dtype, weight_noise)
+        weight.copy_(rounded)
+        if remainder is not None:
+            remainder.copy_(left)
+    if batch.bits == 8:
+        for held, new in zip((first, second, scales), formats.encode_moments(m, v, m_noise, v_noise), strict=True):
+            held.copy_(new)
+
+
+def run(batch: Batch) -> None:
+    for piece in batch.pieces:
+        for start in range(0, piece.weight.numel(), CHUNK):
+            _update_chunk(batch, piece, start)
+
+
+def squared_norm(grads: list[Tensor]) -> Tensor:
+    """The sum of squares of contiguous gradients of one dtype on one device, in fp32 or wider."""
+    if grads[0].is_cpu:  # There the norm of a 16-bit tensor makes an fp32 copy, and that of a long one drifts.
+        grads = [chunk for grad in grads for chunk in grad.view(-1).split(CHUNK)]
+    wide = torch.promote_types(grads[0].dtype, torch.float32)
+    return torch.stack(torch._foreach_norm(grads, 2, dtype=wide)).square().sum()

@@ -1,0 +1,129 @@
+"""What every schedule shares: the warm-up, defaults from the run, saving, and a description of its shape."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from hf_lr_extras.schedules import spellings
+from hf_lr_extras.schedules.lengths import Length, Run, Span
+from hf_lr_extras.settings import InputError, Number, Settings
+
+Rate = Annotated[Number, Field(ge=0)]
+FROM_RUN: Any = None
+"""The default of a setting that ``resolve`` fills in. Fields are typed as they are after that."""
+
+_RISING = (("min_lr", "peak_lr"), ("warmup_steps", "decay_start", "total_steps"))
+
+
+class Schedule(Settings):
+    """The learning rate as a function of the number of updates already made.
+
+    A subclass declares its settings as fields and writes ``after_warmup``. ``resolve`` turns lengths into steps and
+    fills in what the run decides; the result is called with a step.
+    """
+
+    name: ClassVar[str] = "schedule"
+
+    peak_lr: Rate = FROM_RUN
+    warmup_steps: Length = FROM_RUN
+
+    @abstractmethod
+    def after_warmup(self, step: int) -> float:
+        """The rate at ``step >= warmup_steps``."""
+
+    def warmup_line(self, step: int) -> tuple[float, float, int]:
+        """The rates at which the warm-up starts and ends, and by how many steps it runs ahead."""
+        return 0.0, self.peak_lr, 0
+
+    def __call__(self, step: int) -> float:
+        if step >= self.warmup_steps:
+            return self.after_warmup(step)
+        start, end, lead = self.warmup_line(step)
+        return start + (end - start) * ((step + lead) / self.warmup_steps)
+
+    # From settings to steps.
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return spellings.respell(given, cls.model_fields)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        for names in _RISING:
+            known = [(name, value) for name in names if isinstance(value := getattr(self, name, None), int | float)]
+            for (low_name, low), (high_name, high) in pairwise(known):
+                if low > high:
+                    raise InputError(f"{low_name} ({low}) must not be greater than {high_name} ({high})")
+        return self
+
+    def own_rates(self) -> tuple[float, ...]:
+        """The peak rates that the settings fix; empty if the optimizer's rate sets the peak."""
+        return () if self.peak_lr is None else (self.peak_lr,)
+
+    def defaults(self, given: dict[str, Any], run: Run) -> dict[str, Any]:
+        """Values for the settings missing from ``given``, whose lengths are steps already."""
+        filled: dict[str, Any] = {"peak_lr": run.peak_lr, "warmup_steps": 0}
+        if "total_steps" in type(self).model_fields and "total_steps" not in given:
+            if run.horizon is None:
+                raise InputError(f"{self.name} needs total_steps, or the run's length (max_steps, num_training_steps)")
+            filled["total_steps"] = max(run.horizon, given.get("warmup_steps", 0))
+        return filled
+
+    def with_warmup(self, flag: int | Span, run: Run | None) -> Self:
+        """Take the warm-up from the ``warmup_steps`` flag. Lengths in different units are compared once there is a run."""
+        own = self.warmup_steps
+        if own is None:
+            return self.parse({**dict(self), "warmup_steps": flag}, self.name)
+        if run is None:
+            differ = isinstance(own, int) and isinstance(flag, int) and own != flag
+        else:
+            differ = run.to_steps(own, "warmup_steps") != run.to_steps(flag, "warmup_steps")
+        if differ:
+            raise InputError(f"warmup_steps is {flag}, but the schedule's own warmup_steps is {own}; give only one")
+        return self
+
+    def resolve(self, run: Run) -> "Schedule":
+        """Return this schedule with every length in steps and every default filled in."""
+
+        def in_steps(name: str, value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return [in_steps(name, item) for item in value]
+            return run.to_steps(value, name) if isinstance(value, Span) else value
+
+        given = {name: in_steps(name, value) for name, value in self if value is not None}
+        return self.parse(self.defaults(given, run) | given, self.name)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values from which ``make_schedule(**values)`` builds an equal schedule."""
+        return {"name": self.name, **self.model_dump(mode="json", exclude_none=True)}
+
+    # The shape of a resolved schedule, for logs and pictures.
+
+    def stages(self) -> list[tuple[int, str]]:
+        """The step at which each stage after the warm-up starts, and its name."""
+        return [(self.warmup_steps, self.name)]
+
+    def outline(self) -> list[tuple[int, str]]:
+        """All stages that last at least one step."""
+        stages = [(0, "warm-up"), *self.stages()]
+        return [stage for stage, following in pairwise(stages) if stage[0] < following[0]] + stages[-1:]
+
+    def turning_points(self, start: int, stop: int) -> Iterable[int]:
+        """Steps at or just before which the rate may have its extremes between ``start`` and ``stop``."""
+        return [step for step, _ in self.outline()]
+
+    def rate_after(self, steps: int) -> float:
+        """The rate at which a phase of this many steps ends."""
+        return self(steps)
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in self if v is not None)
+        return f"{self.name}({settings})"
+
+    def _repr_svg_(self) -> str:
+        from hf_lr_extras.schedules.plot import notebook_svg
+
+        return notebook_svg(self)

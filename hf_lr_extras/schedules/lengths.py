@@ -1,0 +1,91 @@
+"""Lengths in steps, shares of the run, epochs or tokens, and the one place where they become steps."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer, PlainValidator
+
+from hf_lr_extras.settings import InputError, number
+
+_LENGTH = re.compile(r"(?P<amount>[\d_.]+(?:e[+-]?\d{1,2})?)\s*(?P<size>[kmbt])?\s*(?P<unit>%|(?:step|epoch|token)s?)?")
+_SIZES = {None: 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+@dataclass(frozen=True)
+class Span:
+    """A length whose number of steps depends on the run. The amount is exact, so 7% of 100 steps is 7."""
+
+    amount: Fraction
+    unit: str
+    text: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_length(value: Any) -> int | Span:
+    """Read ``2000``, ``"1e5"``, ``0.1``, ``"10%"``, ``"2 epochs"`` or ``"5B tokens"``."""
+    if isinstance(value, Span):
+        return value
+    text = str(value).strip()
+    match = _LENGTH.fullmatch(text.lower())
+    if not match:
+        raise InputError(f'{value!r} is not a length; write steps (2000), "10%", "2 epochs" or "5B tokens", from 0 up')
+    plain = number(match["amount"])
+    amount, unit = Fraction(str(plain)) * _SIZES[match["size"]], (match["unit"] or "").removesuffix("s")
+    if unit == "%":
+        return Span(amount / 100, "share", text)
+    if unit in ("epoch", "token"):
+        return Span(amount, unit, text)
+    if not unit and 0 < amount < 1:
+        return Span(amount, "share", text)
+    if not unit and amount == 1 and isinstance(plain, float):
+        raise InputError(f'{text} is ambiguous; write 1 for one step or "100%" for the whole run')
+    if amount.denominator != 1:
+        raise InputError(f"{text} is not a whole number of steps")
+    return int(amount)
+
+
+def parse_warmup_flag(value: Any) -> int | Span:
+    """Read the ``warmup_steps`` flag. As in transformers, a float from 1 up is cut to whole steps."""
+    try:
+        return parse_length(int(value) if isinstance(value, float) and value >= 1 else value)
+    except InputError as error:
+        raise InputError(f"warmup_steps: {error}") from None
+
+
+Length = Annotated[int, PlainValidator(parse_length), PlainSerializer(lambda v: str(v) if isinstance(v, Span) else v)]
+"""The type of a setting that takes any length. It holds an ``int`` once its schedule is resolved."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a schedule may need to know about the run; ``None`` where it is not known."""
+
+    peak_lr: float
+    steps: int | None = None
+    steps_per_epoch: float | Fraction | None = None
+    tokens_per_step: int | None = None
+    phase_steps: int | None = None
+    """Inside a sequence, the length of the phase."""
+
+    @property
+    def horizon(self) -> int | None:
+        """The default for ``total_steps``."""
+        return self.steps if self.phase_steps is None else self.phase_steps
+
+    def to_steps(self, length: int | Span, setting: str) -> int:
+        """Turn a length into steps, rounding up."""
+        if not isinstance(length, Span):
+            return length
+        steps_per_unit, needs = {
+            "share": (self.steps, "the run's length (max_steps)"),
+            "epoch": (self.steps_per_epoch, "the steps per epoch (a dataset with a length, or steps_per_epoch)"),
+            "token": (self.tokens_per_step and Fraction(1, self.tokens_per_step), "tokens_per_step"),
+        }[length.unit]
+        if not steps_per_unit:
+            raise InputError(f"{setting} is {length.text!r}, which needs {needs}; give that, or write it in steps")
+        return math.ceil(length.amount * Fraction(steps_per_unit))

@@ -1,0 +1,112 @@
+"""Reading and validating what users type: YAML or JSON, numbers, and errors that name the setting."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from ruamel.yaml import YAML, YAMLError
+
+
+class InputError(ValueError):
+    """A setting or file that the user has to correct. The commands print it without a traceback."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
+    """The error for a name that is not among ``valid``, with the nearest one that is."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), [n.lower() for n in names], n=1)
+    hint = "".join(f" Did you mean {n!r}?" for n in names if n.lower() in nearest)
+    listing = f" Valid: {', '.join(names)}." if len(names) <= 30 else ""
+    return InputError(f"unknown {kind} {name!r}.{hint}{listing}")
+
+
+def number(value: Any) -> int | float:
+    """Read ``4e-4``, ``"4e-4"`` and ``"2_000"`` alike. Only text with no point or exponent becomes an int."""
+    try:
+        if isinstance(value, bool) or not math.isfinite(float(value)):
+            raise ValueError
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{value!r} is not a finite number") from None
+    return int(value) if str(value).strip().lstrip("+-").replace("_", "").isdigit() else float(value)
+
+
+def whole(value: Any) -> int:
+    """Read a whole number, ``1e5`` included."""
+    amount = number(value)
+    if amount != int(amount):
+        raise InputError(f"{value!r} is not a whole number")
+    return int(amount)
+
+
+Number = Annotated[float, BeforeValidator(number)]
+Whole = Annotated[int, BeforeValidator(whole)]
+
+
+def present(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop ``null`` entries, which count as absent."""
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def parse_mapping(source: Any, what: str) -> dict[str, Any]:
+    """Return the mapping that ``source`` is, or holds as YAML or JSON. A duplicate key is an error."""
+    if isinstance(source, str | bytes):
+        try:
+            source = YAML(typ="safe", pure=True).load(source)
+        except YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            place = f", line {mark.line + 1}" if mark else ""
+            raise InputError(f"{what}{place}: {getattr(error, 'problem', error)}") from None
+    if source is not None and not isinstance(source, Mapping):
+        raise InputError(f"{what} must be a mapping of names to values, not {str(source)[:60]!r}")
+    return {str(key): value for key, value in present(source or {}).items()}
+
+
+def read_mapping(path: str | PathLike[str]) -> dict[str, Any]:
+    """Read a YAML or JSON file of settings."""
+    try:
+        content = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    settings = parse_mapping(content, str(path))
+    if not settings:
+        raise InputError(f"{path} is empty: it holds no settings")
+    return settings
+
+
+class Settings(BaseModel):
+    """A frozen, validated group of settings."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Turn the keys as typed into field names."""
+        for key in given.keys() - cls.model_fields.keys():
+            raise unknown("setting", key, cls.model_fields)
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_keys(cls, given: Any) -> Any:
+        return cls.respell(present(given)) if isinstance(given, Mapping) else given
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], what: str) -> Self:
+        """Validate ``given``; ``what`` says in an error where the settings come from."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise InputError(f"{what}: " + "; ".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    place = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{place} is required"
+    if problem["type"] == "value_error":
+        return f"{place}: " * bool(place) + str(problem["ctx"]["error"])
+    return f"{place} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}"
