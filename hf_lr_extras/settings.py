@@ -3,12 +3,15 @@
 import difflib
 import math
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError
+
+SIZES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 class InputError(ValueError):
@@ -35,8 +38,9 @@ def number(value: Any) -> int | float:
 
 
 def whole(value: Any) -> int:
-    """Read a whole number, ``1e5`` included."""
-    amount = number(value)
+    """Read a whole number, ``1e5`` and ``3.2M`` included."""
+    size = SIZES.get(str(value)[-1:].lower())
+    amount = Fraction(str(number(value[:-1]))) * size if size and str(value)[0].isdigit() else number(value)
     if amount != int(amount):
         raise InputError(f"{value!r} is not a whole number")
     return int(amount)

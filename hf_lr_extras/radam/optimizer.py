@@ -127,11 +127,11 @@ class RAdam(torch.optim.Optimizer):
                 continue
             state, grad = self.state[param], _dense(grad)
             tensors, seen = _look(param, state, bits)
-            if seen is None or self._checked.get(index) != seen:
+            if seen is None or self._checked.get(id(param)) != seen:
                 conform(state, param, bits)
                 tensors, seen = _look(param, state, bits)
                 assert seen is not None
-                self._checked[index] = seen
+                self._checked[id(param)] = seen
             weight, exp_avg, exp_avg_sq, extra = tensors
             grad = grad if weight is param else local(grad)
             update, device = state["step"] + 1, weight.device

@@ -120,7 +120,8 @@ class Schedule(Settings):
         return self(steps)
 
     def __str__(self) -> str:
-        settings = ", ".join(f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in self if v is not None)
+        values = self.model_dump(mode="json", exclude_none=True).items()
+        settings = ", ".join(f"{k}={v:g}" if isinstance(v, float) else f"{k}={v}" for k, v in values)
         return f"{self.name}({settings})"
 
     def _repr_svg_(self) -> str:

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from hf_lr_extras.settings import InputError, number
+from hf_lr_extras.settings import SIZES, InputError, number
 
 _LENGTH = re.compile(r"(?P<amount>[\d_.]+(?:e[+-]?\d{1,2})?)\s*(?P<size>[kmbt])?\s*(?P<unit>%|(?:step|epoch|token)s?)?")
-_SIZES = {None: 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def parse_length(value: Any) -> int | Span:
     if not match:
         raise InputError(f'{value!r} is not a length; write steps (2000), "10%", "2 epochs" or "5B tokens", from 0 up')
     plain = number(match["amount"])
-    amount, unit = Fraction(str(plain)) * _SIZES[match["size"]], (match["unit"] or "").removesuffix("s")
+    amount, unit = Fraction(str(plain)) * SIZES.get(match["size"], 1), (match["unit"] or "").removesuffix("s")
     if unit == "%":
         return Span(amount / 100, "share", text)
     if unit in ("epoch", "token"):
@@ -52,7 +51,8 @@ def parse_length(value: Any) -> int | Span:
 def parse_warmup_flag(value: Any) -> int | Span:
     """Read the ``warmup_steps`` flag. As in transformers, a float from 1 up is cut to whole steps."""
     try:
-        return parse_length(int(value) if isinstance(value, float) and value >= 1 else value)
+        steps = re.fullmatch(r"\s*([1-9]\d*)\.\d*\s*", str(value))
+        return parse_length(steps[1] if steps else value)
     except InputError as error:
         raise InputError(f"warmup_steps: {error}") from None
 

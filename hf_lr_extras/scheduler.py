@@ -1,0 +1,129 @@
+"""The one adapter from schedules to torch."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from hf_lr_extras.log import logger
+from hf_lr_extras.schedules import SCHEDULES, STOCK_SCHEDULES, Run, Schedule
+from hf_lr_extras.schedules.lengths import parse_warmup_flag
+from hf_lr_extras.settings import InputError, Number, Settings, Whole, parse_mapping, unknown
+
+STATE_VERSION = 1
+
+
+class Scheduler(LambdaLR):
+    """Sets each group's rate to ``scale * curve(updates made)``.
+
+    Only the position is loaded from a saved state, so the settings given now hold from the first resumed update.
+    """
+
+    def __init__(self, optimizer: Optimizer, curves: Sequence[Callable[[int], float]], scales: Sequence[float]) -> None:
+        self.curves, self.scales = list(curves), [float(scale) for scale in scales]
+        super().__init__(optimizer, self.curves)
+        # An optimizer's state holds the old rates too, and may be loaded after ours.
+        alive = weakref.WeakMethod(self.apply)
+        unwrap(optimizer).register_load_state_dict_post_hook(lambda _: (apply := alive()) and apply())
+
+    def get_lr(self) -> list[float | Tensor]:
+        if len(self.curves) != len(self.optimizer.param_groups):
+            raise InputError("a parameter group was added after the scheduler was built; build a new scheduler")
+        rates: list[float | Tensor] = []
+        previous, rate = None, 0.0
+        for curve, scale in zip(self.curves, self.scales, strict=True):
+            if curve is not previous:
+                previous, rate = curve, float(curve(self.last_epoch))
+                if not 0 <= rate < math.inf and isinstance(curve, Schedule):
+                    raise InputError(f"{curve} gives the rate {rate} at step {self.last_epoch}")
+            rates.append(scale * rate)
+        return rates
+
+    def apply(self) -> None:
+        """Write the rates of the current position into the optimizer."""
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, with the keys of ``LambdaLR`` so that the stock Trainer can resume from them too."""
+        return {
+            "format_version": STATE_VERSION,
+            "last_epoch": self.last_epoch,
+            "_last_lr": [float(rate) for rate in self.get_last_lr()],
+            "base_lrs": [float(rate) for rate in self.base_lrs],
+            "lr_lambdas": [None] * len(self.curves),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("format_version", 0) > STATE_VERSION:
+            raise InputError("the scheduler state was saved by a later hf-lr-extras; upgrade to load it")
+        if "lr_lambdas" not in state_dict:
+            raise InputError("the saved scheduler is not one that counts updates, so its position cannot be continued")
+        self.last_epoch = state_dict["last_epoch"]
+        self.apply()
+        for old, new in zip(state_dict["_last_lr"], self.get_last_lr(), strict=False):
+            if not math.isclose(old, new, rel_tol=1e-12):
+                logger.warning("Resuming at step %d with the rate %g; it would have been %g.", self.last_epoch, new, old)
+                break
+
+    def _repr_svg_(self) -> str | None:
+        return self.curves[0]._repr_svg_() if isinstance(self.curves[0], Schedule) else None
+
+
+def unwrap(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Accelerate and DeepSpeed."""
+    return unwrap(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def peak_and_ratios(rates: Sequence[float]) -> tuple[float, list[float]]:
+    """The largest rate and each one's ratio to it. If all are 0, all follow the curve."""
+    peak = max(rates)
+    return peak, [rate / peak if peak else 1.0 for rate in rates]
+
+
+def initial_rate(group: dict[str, Any]) -> float:
+    """A group's rate before any scheduler changed it."""
+    return float(group.get("initial_lr", group["lr"]))
+
+
+class _Units(Settings):
+    steps_per_epoch: Annotated[Number, Field(gt=0)] | None = None
+    tokens_per_step: Annotated[Whole, Field(gt=0)] | None = None
+
+
+def get_scheduler(
+    name: str,
+    optimizer: Optimizer,
+    num_warmup_steps: int | float | str | None = None,
+    num_training_steps: int | None = None,
+    scheduler_specific_kwargs: dict[str, Any] | None = None,
+) -> LRScheduler:
+    """Like ``transformers.get_scheduler``, which gets the stock names.
+
+    For lengths in epochs or tokens, add ``steps_per_epoch`` or ``tokens_per_step`` to ``scheduler_specific_kwargs``.
+    Under Accelerate, do not ``prepare`` the scheduler: that would step it once for every process.
+    """
+    if name in STOCK_SCHEDULES:
+        import transformers
+
+        return transformers.get_scheduler(
+            name, optimizer, num_warmup_steps, num_training_steps, scheduler_specific_kwargs
+        )
+    if name not in SCHEDULES:
+        raise unknown("schedule", name, [*SCHEDULES, *STOCK_SCHEDULES])
+    if num_training_steps is not None and num_training_steps < 1:
+        raise InputError(f"num_training_steps is {num_training_steps}, but it should be at least 1")
+    settings = parse_mapping(scheduler_specific_kwargs, "scheduler_specific_kwargs")
+    units = _Units.parse({key: settings.pop(key, None) for key in _Units.model_fields}, name)
+    peak, ratios = peak_and_ratios([initial_rate(group) for group in optimizer.param_groups])
+    run = Run(peak, num_training_steps, **dict(units))
+    schedule = SCHEDULES[name].parse(settings, name)
+    if num_warmup_steps is not None:
+        schedule = schedule.with_warmup(parse_warmup_flag(num_warmup_steps), run)
+    return Scheduler(optimizer, [schedule.resolve(run)] * len(ratios), ratios)

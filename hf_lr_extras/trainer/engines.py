@@ -1,0 +1,30 @@
+"""Launches and engine settings that cannot give what the flags ask for."""
+
+import os
+from typing import Any
+
+from hf_lr_extras.settings import InputError
+from hf_lr_extras.trainer.recipe import Recipe
+
+
+def check_launch(world_size: int) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if launched > 1 and world_size == 1:
+        raise InputError(
+            f"{launched} processes were launched, but they have not joined up, so each would train alone on the same "
+            "data into the same folder. Without a GPU, set use_cpu=True."
+        )
+
+
+def check_engine(recipe: Recipe, accelerator_state: Any) -> None:
+    deepspeed = getattr(accelerator_state, "deepspeed_plugin", None)
+    settings = recipe.optimizer_settings
+    if (deepspeed or getattr(accelerator_state, "fsdp_plugin", None)) and (settings or {}).get("state_bits") == 8:
+        raise InputError("radam_8bit cannot be sharded: its blocks would depend on the number of ranks. Use radam")
+    if deepspeed is None:
+        return
+    grouped = recipe.rules or recipe.flags.layerwise_lr_decay != 1
+    asked = {"optimizer": settings is not None or grouped, "scheduler": recipe.schedule is not None or grouped}
+    for section, ours in asked.items():
+        if ours and section in deepspeed.deepspeed_config:
+            raise InputError(f"the DeepSpeed config's {section!r} section would override the flags; remove that section")
