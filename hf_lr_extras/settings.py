@@ -18,6 +18,10 @@ class InputError(ValueError):
     """A setting or file that the user has to correct. The commands print it without a traceback."""
 
 
+class RunError(RuntimeError):
+    """A run that cannot go on. The commands print it without a traceback."""
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
     """The error for a name that is not among ``valid``, with the nearest one that is."""
     names = sorted(valid)

@@ -34,27 +34,34 @@ def widen(weight: Tensor, remainder: Tensor | None) -> Tensor:
     """The fp32 value of a 16-bit weight and its remainder."""
     if remainder is None:
         return weight.float()
-    bits = weight.view(torch.int16).int()
-    code = (((bits & 0x7FFF) << DROPPED_BITS[weight.dtype]) + remainder).clamp_(min=0)
-    if weight.dtype == torch.bfloat16:
-        magnitude = code.view(torch.float32)
-    else:
-        normal = torch.where(code >= FP16_INF, code | 0x7F800000, code + FP16_BIAS).view(torch.float32)
-        magnitude = torch.where(code < FP16_FIRST_NORMAL, code * FP16_SUBNORMAL_UNIT, normal)
-    return torch.where(bits < 0, -magnitude, magnitude)
+    rounded = weight.float()
+    code = _code(rounded, weight.dtype).add_(remainder.int()).clamp_(min=0)
+    return _magnitude(code, weight.dtype).copysign_(rounded)
 
 
 def narrow(value: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Split fp32 values into 16-bit weights and remainders: to the nearest, or stochastically by 16 bits of noise."""
-    dropped, magnitude = DROPPED_BITS[dtype], value.abs()
-    code = magnitude.view(torch.int32)
-    if dtype == torch.float16:
-        subnormal = (magnitude / FP16_SUBNORMAL_UNIT).int()
-        code = torch.where(code < FP16_BIAS + FP16_FIRST_NORMAL, subnormal, code - FP16_BIAS).clamp_(max=FP16_INF)
-    code = code.masked_fill(value.isnan(), FP16_NAN if dtype == torch.float16 else BF16_NAN)
-    upper = (code + (1 << dropped - 1 if noise is None else noise >> 16 - dropped)) >> dropped
-    weight = (upper | (value.view(torch.int32) >> 31 << 15)).short().view(dtype)
-    return weight, (code - (upper << dropped)).short()
+    dropped, code = DROPPED_BITS[dtype], _code(value, dtype)
+    rounded = (code + (1 << dropped - 1 if noise is None else noise >> 16 - dropped)).bitwise_and_(-1 << dropped)
+    remainder = code.sub_(rounded).short()
+    return _magnitude(rounded, dtype).copysign_(value).to(dtype), remainder
+
+
+def _code(value: Tensor, dtype: torch.dtype) -> Tensor:
+    magnitude = value.abs()
+    bits = magnitude.view(torch.int32)
+    if dtype == torch.bfloat16:
+        return bits.clamp_(max=BF16_NAN)
+    subnormal = (magnitude / FP16_SUBNORMAL_UNIT).int()
+    code = torch.where(bits < FP16_BIAS + FP16_FIRST_NORMAL, subnormal, bits - FP16_BIAS).clamp_(max=FP16_INF)
+    return code.masked_fill_(value.isnan(), FP16_NAN)
+
+
+def _magnitude(code: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.bfloat16:
+        return code.view(torch.float32)
+    normal = torch.where(code >= FP16_INF, code | 0x7F800000, code + FP16_BIAS).view(torch.float32)
+    return torch.where(code < FP16_FIRST_NORMAL, code * FP16_SUBNORMAL_UNIT, normal)
 
 
 def noise_key(update: int, parameter: int) -> int:

@@ -21,6 +21,10 @@ class Span:
     unit: str
     text: str = field(compare=False)
 
+    @property
+    def is_plain_number(self) -> bool:
+        return self.text[-1].isdigit()
+
     def __str__(self) -> str:
         return self.text
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
 from typing import IO
@@ -17,14 +18,25 @@ _SAMPLES = 16
 _GOLDEN = 0.6180339887498949
 
 
+@dataclass(frozen=True)
+class Scaled:
+    """A curve times a factor that changes slowly, if at all."""
+
+    curve: Curve
+    factor: Curve
+
+    def __call__(self, step: int) -> float:
+        return self.curve(step) * self.factor(step)
+
+
 def trace(curve: Curve, steps: int, columns: int) -> Points:
     """The first, lowest, highest and last point in each of ``columns`` slices of the steps from 0 to ``steps``."""
     points: dict[int, float] = {}
     for start, stop in pairwise(sorted({steps * column // columns for column in range(columns + 1)})):
         # Golden-ratio offsets cannot fall in step with a cycle, which matters for curves that name no turning points.
         tried = {start, stop, *(start + int((stop - start) * (k * _GOLDEN % 1)) for k in range(_SAMPLES))}
-        if isinstance(curve, Schedule):
-            tried.update(t for turn in curve.turning_points(start, stop) for t in (turn - 1, turn) if start < t < stop)
+        if isinstance(shape := curve.curve if isinstance(curve, Scaled) else curve, Schedule):
+            tried.update(t for turn in shape.turning_points(start, stop) for t in (turn - 1, turn) if start < t < stop)
         rates = {step: curve(step) for step in tried}
         for step in (start, stop, min(rates, key=rates.__getitem__), max(rates, key=rates.__getitem__)):
             points[step] = rates[step]

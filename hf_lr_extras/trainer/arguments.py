@@ -134,7 +134,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         values = {name: getattr(recipe.flags, name) for name in STOCK_DEFAULTS}
         warmup = recipe.warmup
         if isinstance(warmup, Span):
-            values["warmup_steps"] = float(warmup.amount) if warmup.text[-1].isdigit() else warmup.text
+            values["warmup_steps"] = float(warmup.amount) if warmup.is_plain_number else warmup.text
         else:  # A given 0 is an int, which tells it from the 0.0 that we fill in.
             values["warmup_steps"] = 0.0 if warmup is None else warmup
         self.__dict__["flags_not_given"] = {name: value for name, value in values.items() if name not in given}
@@ -144,10 +144,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         return recipe
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        if not isinstance(self.warmup_steps, str):
-            return super().get_warmup_steps(num_training_steps)
-        run = Run(0.0, num_training_steps, self.steps_per_epoch, self.tokens_per_step)
-        return run.to_steps(self.recipe().warmup or 0, "warmup_steps")
+        return self.recipe().stock_warmup(Run(0.0, num_training_steps, self.steps_per_epoch, self.tokens_per_step))
 
     def set_optimizer(self, name: str = "adamw_torch", *args: Any, **kwargs: Any) -> Self:
         stock = super().set_optimizer

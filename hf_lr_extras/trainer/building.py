@@ -52,8 +52,8 @@ def build_scheduler(recipe: Recipe, optimizer: Optimizer, run: Run, stock: Any) 
     return Scheduler(optimizer, curves, scales)
 
 
-def announce(recipe: Recipe, optimizer: Optimizer, run: Run, stock_warmup: int) -> None:
-    """Log the resolved schedule in one line, and warn where the run is too short."""
+def announce(recipe: Recipe, optimizer: Optimizer, run: Run, stock_warmup: int) -> str:
+    """Log and return the resolved schedule in one line, and warn where the run is too short."""
     assert run.steps is not None
     unscaled = [g[groups.KEY]["unscaled_lr"] if groups.KEY in g else initial_rate(g) for g in optimizer.param_groups]
     run = replace(run, peak_lr=max(unscaled))
@@ -69,3 +69,4 @@ def announce(recipe: Recipe, optimizer: Optimizer, run: Run, stock_warmup: int) 
     logger.info("Schedule for %s steps: %s", f"{run.steps:,}", text)
     for caution in advice.cautions(outline, run.steps, advice.radam_beta2(recipe)):
         logger.warning(caution)
+    return text

@@ -13,6 +13,7 @@ import transformers
 from hf_lr_extras.log import logger
 from hf_lr_extras.radam.optimizer import RAdam
 from hf_lr_extras.scheduler import unwrap
+from hf_lr_extras.settings import RunError
 from hf_lr_extras.trainer import checkpoints, groups, replay, resuming
 from hf_lr_extras.trainer.arguments import ArgumentsMixin, Name, flags_of
 from hf_lr_extras.trainer.preemption import EXIT_STATUS, Preemption, on_any_process
@@ -20,10 +21,6 @@ from hf_lr_extras.trainer.preemption import EXIT_STATUS, Preemption, on_any_proc
 _Stock = transformers.Trainer if TYPE_CHECKING else object
 MOST_SKIPS_IN_A_ROW = 20
 """Enough for an fp16 loss scale to come down from its start at 2**16."""
-
-
-class Diverged(RuntimeError):
-    """The loss or the gradient stays non-finite."""
 
 
 @contextmanager
@@ -92,7 +89,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if bad else 0
         step = self.state.global_step + 1
         if guarded and self.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            raise Diverged(
+            raise RunError(
                 f"Stopped at step {step}: the loss or gradient has not been finite for {MOST_SKIPS_IN_A_ROW} steps. "
                 f"None of them changed the weights. Last good checkpoint: {self.last_checkpoint or 'none'}"
             )

@@ -1,6 +1,7 @@
 """From flags to one optimizer and one schedule. Training and ``preview`` both read them here."""
 
 import contextlib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -110,6 +111,12 @@ class Recipe:
         """Our schedule, in steps."""
         assert self.schedule is not None
         return (self.schedule if self.warmup is None else self.schedule.with_warmup(self.warmup, run)).resolve(run)
+
+    def stock_warmup(self, run: Run) -> int:
+        """The warm-up of a stock schedule. A plain share is rounded in floating point, as transformers does it."""
+        if isinstance(self.warmup, Span) and self.warmup.is_plain_number and run.steps is not None:
+            return math.ceil(run.steps * float(self.warmup.amount))
+        return run.to_steps(self.warmup or 0, "warmup_steps")
 
     def stock_settings(self) -> dict[str, Any]:
         """``lr_scheduler_kwargs`` for a stock schedule, with numbers as numbers however they were typed."""

@@ -102,7 +102,7 @@ class TrainerMixin(Hooks):
         stock = super().create_scheduler(num_training_steps, optimizer) if recipe.schedule is None else None
         self.own_scheduler(building.build_scheduler(recipe, optimizer, run, stock))
         self.group_settings = resuming.settings_of(optimizer)
-        building.announce(recipe, optimizer, run, self.args.get_warmup_steps(num_training_steps))
+        self.schedule_text = building.announce(recipe, optimizer, run, self.args.get_warmup_steps(num_training_steps))
         return self.lr_scheduler
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:

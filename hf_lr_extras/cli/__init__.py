@@ -1,0 +1,24 @@
+"""The ``hf-lr-extras`` command."""
+
+import argparse
+import sys
+from importlib import import_module
+
+_COMMANDS = {
+    "preview": "draw a learning-rate schedule from training flags, a config file or a checkpoint",
+    "pretrain": "pretrain, continue or evaluate an ESM-2 protein model",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="hf-lr-extras", epilog="Each command has its own --help.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, text in _COMMANDS.items():
+        commands.add_parser(name, help=text, add_help=False)
+    command = parser.parse_args(argv[:1]).command
+
+    from hf_lr_extras.cli.flags import plain_errors
+
+    with plain_errors():
+        import_module(f"{__name__}.{command}").main(argv[1:])

@@ -1,0 +1,116 @@
+"""The curves that a set of training flags will give, worked out without a model or data."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from hf_lr_extras.esm import presets
+from hf_lr_extras.radam.coefficients import rectification
+from hf_lr_extras.schedules import Run
+from hf_lr_extras.schedules.lengths import parse_length
+from hf_lr_extras.schedules.plot import Curve, Scaled
+from hf_lr_extras.settings import InputError, number, read_mapping, unknown
+from hf_lr_extras.trainer import advice, checkpoints
+from hf_lr_extras.trainer.recipe import STOCK_DEFAULTS, Flags, Recipe
+
+FLAGS = (*Flags.model_fields, "max_steps", "num_train_epochs", "steps_per_epoch", "model_size")
+
+
+@dataclass
+class Source:
+    flags: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    position: int | None = None
+
+
+@dataclass
+class Planned:
+    title: str
+    steps: int
+    curves: dict[str, Curve]
+    """The main curve first."""
+    outline: list[tuple[int, str]]
+    position: int | None
+    notes: list[str]
+
+
+def read_source(path: str | None) -> Source:
+    """A config file, an ``optimizer_config`` file, a checkpoint, or an output folder for its newest checkpoint."""
+    if path is None:
+        return Source()
+    if not Path(path).is_dir():
+        flags = read_mapping(path)
+        return Source({"optimizer_config": flags} if flags.keys() & {"adam", "sgd", "adagrad", "radam"} else flags)
+    for folder in (Path(path), *checkpoints.newest_first(Path(path))):
+        if not (folder / checkpoints.UNFINISHED).exists() and (manifest := checkpoints.read_manifest(folder)):
+            return Source(manifest["flags"], manifest["defaults"], manifest["position"])
+    raise InputError(f"{path} holds no checkpoint saved by hf-lr-extras; for one of the stock Trainer, give its flags")
+
+
+def plan(source: Source, typed: dict[str, Any], label: str | None) -> Planned:
+    flags = source.flags | typed
+    for name in flags.keys() - set(FLAGS):
+        if name == "warmup_ratio" or difflib.get_close_matches(name, FLAGS, cutoff=0.85):
+            raise unknown("flag", name, FLAGS)
+    given = {name: flags[name] for name in Flags.model_fields if name in flags}
+    defaults, length = STOCK_DEFAULTS | source.defaults, flags.get("max_steps")
+    if "model_size" in flags or flags.keys() & {"cluster_file", "validation_share", "tokens_per_batch"}:
+        chosen = presets.preset(None if "model_name_or_path" in flags else str(flags.get("model_size", "tiny")))
+        defaults |= presets.default_flags(chosen, given) | {"tokens_per_step": chosen.tokens_per_step}
+        length = length or ("num_train_epochs" not in flags and chosen.steps) or None
+    recipe = Recipe.read(given, defaults)
+
+    per_epoch = flags.get("steps_per_epoch")
+    run = Run(recipe.flags.learning_rate, None, per_epoch and Fraction(number(per_epoch)), recipe.flags.tokens_per_step)
+    if str(length) in ("None", "-1"):
+        length = f"{flags['num_train_epochs']} epochs" if "num_train_epochs" in flags else None
+    run = replace(run, steps=None if length is None else run.to_steps(parse_length(length), "max_steps"))
+    if run.steps == 0:
+        raise InputError("max_steps is 0, but it should be at least 1")
+
+    name, notes = " ".join(filter(None, [label, recipe.flags.lr_scheduler_type])), []
+    if recipe.schedule is None:
+        curve, outline = _stock_curve(recipe, run)
+        title = name
+    else:
+        curve = schedule = recipe.resolve(run)
+        outline, title = schedule.outline(), " ".join(filter(None, [label, str(schedule)]))
+    steps = run.steps or getattr(curve, "total_steps", 0) or 2 * outline[-1][0] or 1000
+    if run.steps is None:
+        notes.append(f"No --max_steps is given, so {steps:,} steps are drawn.")
+
+    curves: dict[str, Curve] = {name: curve}
+    for rule in recipe.rules:
+        own = rule.schedule.resolve(run) if rule.schedule else Scaled(curve, _constant(rule.multiplier))
+        curves[f"{name} for {rule.pattern}"] = own
+    if (beta2 := advice.radam_beta2(recipe)) is not None:
+        curves[f"{name} x RAdam's r"] = Scaled(curve, lambda step: rectification(step + 1, beta2) or 0.0)
+    if recipe.flags.layerwise_lr_decay != 1:
+        notes.append(f"This is the top layer's rate; each layer below gets {recipe.flags.layerwise_lr_decay} of the one above.")
+    return Planned(title, steps, curves, outline, source.position, notes + advice.cautions(outline, steps, beta2))
+
+
+def _constant(value: float) -> Callable[[int], float]:
+    return lambda step: value
+
+
+def _stock_curve(recipe: Recipe, run: Run) -> tuple[Curve, list[tuple[int, str]]]:
+    name = recipe.flags.lr_scheduler_type
+    if name in ("reduce_lr_on_plateau", "greedy"):
+        raise InputError(f"{name} follows a metric, so its rates are not known before the run")
+    if run.steps is None:
+        raise InputError(f"{name} needs --max_steps")
+
+    import torch
+    import transformers
+
+    warmup = recipe.stock_warmup(run)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=run.peak_lr)
+    try:
+        factor = transformers.get_scheduler(name, optimizer, warmup, run.steps, recipe.stock_settings()).lr_lambdas[0]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"lr_scheduler_kwargs of {name}: {error}") from None
+    return Scaled(factor, _constant(run.peak_lr)), [(0, "warm-up")] * (warmup > 0) + [(warmup, name)]

@@ -1,0 +1,57 @@
+"""A model and a tokenizer: new from a preset, or released weights."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import transformers
+
+from hf_lr_extras.esm import alphabet
+from hf_lr_extras.esm.presets import Preset
+from hf_lr_extras.settings import InputError
+
+
+def preset_config(preset: Preset) -> transformers.EsmConfig:
+    return transformers.EsmConfig(
+        vocab_size=len(alphabet.TOKENS),
+        mask_token_id=alphabet.MASK,
+        pad_token_id=alphabet.PAD,
+        num_hidden_layers=preset.layers,
+        hidden_size=preset.width,
+        num_attention_heads=preset.heads,
+        intermediate_size=4 * preset.width,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        max_position_embeddings=1026,
+        layer_norm_eps=1e-5,
+        position_embedding_type="rotary",
+        emb_layer_norm_before=False,
+        token_dropout=True,
+    )
+
+
+def released_config(name: str, max_length: int) -> transformers.EsmConfig:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"model_name_or_path: cannot load {name}: {str(error).splitlines()[0]}") from None
+    expected = ("esm", len(alphabet.TOKENS), alphabet.MASK)
+    if tuple(getattr(config, key, None) for key in ("model_type", "vocab_size", "mask_token_id")) != expected:
+        raise InputError(f"model_name_or_path: {name} is not an ESM model with ESM-2's 33 tokens")
+    if config.position_embedding_type == "absolute" and max_length > (most := config.max_position_embeddings - 2):
+        raise InputError(f"max_length is {max_length}, but {name} has positions for only {most} tokens")
+    return config
+
+
+def build_model(config: transformers.EsmConfig, name: str | None, seed: int) -> transformers.EsmForMaskedLM:
+    transformers.set_seed(seed)
+    if name is None:
+        return transformers.EsmForMaskedLM(config)
+    return transformers.EsmForMaskedLM.from_pretrained(name, config=config, dtype=torch.float32)
+
+
+def build_tokenizer() -> transformers.EsmTokenizer:
+    with TemporaryDirectory() as folder:
+        vocabulary = Path(folder, "vocab.txt")
+        vocabulary.write_text("\n".join(alphabet.TOKENS))
+        return transformers.EsmTokenizer(str(vocabulary))

@@ -1,0 +1,48 @@
+"""Which proteins belong to a step.
+
+Epochs, each in its own order, are laid end to end as one stream of tokens. Step ``s`` takes the proteins that end
+between token ``s * tokens_per_step`` and the next such mark, so any step is found without visiting those before it.
+A cluster takes up the mean length of its members, which keeps all epochs equally long.
+"""
+
+import numpy as np
+
+from hf_lr_extras.esm.split import Proteins
+
+EPOCH_STREAM, STEP_STREAM, EVALUATION_STREAM = range(3)
+
+
+def generator(seed: int, stream: int, position: int) -> np.random.RandomState:
+    """NumPy promises never to change the numbers of this generator, so a run resumes exactly after an upgrade."""
+    return np.random.RandomState([seed % 2**32, stream, position])
+
+
+class Order:
+    def __init__(self, proteins: Proteins, max_length: int, tokens_per_step: int, seed: int) -> None:
+        self.proteins, self.tokens_per_step, self.seed = proteins, tokens_per_step, seed
+        self.tokens = np.minimum(proteins.corpus.lengths[proteins.members] + 2, max_length)
+        if (bounds := proteins.bounds) is not None:
+            totals = np.add.reduceat(self.tokens, bounds[:-1], dtype=np.int64)
+            self.tokens = np.rint(totals / np.diff(bounds)).astype(np.int32)
+        self.tokens_per_epoch = int(self.tokens.sum(dtype=np.int64))
+        self._epoch: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        if self._epoch is None or self._epoch[0] != epoch:
+            self._epoch = None  # Free the last one first.
+            order = generator(self.seed, EPOCH_STREAM, epoch).permutation(len(self.tokens))
+            self._epoch = epoch, order, np.cumsum(self.tokens[order], dtype=np.int64)
+        return self._epoch[1:]
+
+    def draw(self, step: int, random: np.random.RandomState) -> np.ndarray:
+        """The corpus indices of a step's proteins."""
+        start, stop, parts = step * self.tokens_per_step, (step + 1) * self.tokens_per_step, []
+        for epoch in range(start // self.tokens_per_epoch, (stop - 1) // self.tokens_per_epoch + 1):
+            order, ends = self._shuffled(epoch)
+            offset = epoch * self.tokens_per_epoch
+            first, last = np.searchsorted(ends, [start - offset, stop - offset], side="right")
+            parts.append(order[first:last])
+        drawn, bounds = np.concatenate(parts), self.proteins.bounds
+        if bounds is not None:
+            drawn = bounds[drawn] + (random.random_sample(len(drawn)) * (bounds[drawn + 1] - bounds[drawn])).astype(int)
+        return self.proteins.members[drawn]

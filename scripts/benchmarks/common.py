@@ -1,0 +1,48 @@
+"""Interleaved timing and the tables that the benchmarks print."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+
+SAMPLE = Path(__file__).parents[2] / "data" / "uniprot_4000.fasta.gz"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def hardware() -> str:
+    name = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} threads, {platform.machine()}"
+    return f"{name}, torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+def now() -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def interleaved(contenders: dict[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, list[float]]:
+    """Seconds per call. Every round times every contender, so that drift in the machine hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            start = now()
+            for _ in range(calls):
+                run()
+            seconds[name].append((now() - start) / calls)
+    return seconds
+
+
+def spread(samples: list[float]) -> str:
+    """Half the distance between the quartiles, as a share of the median."""
+    low, middle, high = statistics.quantiles(samples, n=4, method="inclusive") if len(samples) > 1 else [1, 1, 1]
+    return f"±{(high - low) / 2 / middle:.0%}"
+
+
+def table(title: str, header: list[str], rows: list[list[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

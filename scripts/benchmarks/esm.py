@@ -1,0 +1,135 @@
+"""Real tokens per second over one pass of the same proteins: our command against the stock Trainer.
+
+"Stock" pads random batches. "Tuned stock" has batches of neighbours by length, so next to no padding.
+"""
+
+import argparse
+import contextlib
+import gc
+import io
+import json
+import logging
+import random
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import torch
+import transformers
+from common import DEVICE, SAMPLE, hardware, interleaved, spread, table
+
+from hf_lr_extras.cli import main as command
+from hf_lr_extras.esm import alphabet, loading, read_fasta
+from hf_lr_extras.esm.presets import PRESETS
+
+GPU = DEVICE == "cuda"
+NEIGHBOURS, STOCK_BATCH, TOKENS_PER_STEP = (40, 16, 131_072) if GPU else (4, 8, 8192)
+TUNED_GPU_TOKENS = {"650M": 14_336}  # The most that fit 80 GB; smaller models take 32,768.
+
+
+def choose(count: int) -> list[list[str]]:
+    """Groups of neighbours by length, evenly over the sample, so that the lengths keep their distribution."""
+    proteins, groups = sorted((sequence for _, sequence in read_fasta(SAMPLE)), key=len), count // NEIGHBOURS
+    starts = (int((index + 0.5) * len(proteins) / groups - NEIGHBOURS / 2) for index in range(groups))
+    return [proteins[start : start + NEIGHBOURS] for start in starts]
+
+
+def encode(sequence: str) -> list[int]:
+    return [alphabet.CLS, *alphabet.IDS[list(sequence.encode())].tolist(), alphabet.EOS][:1024]
+
+
+def ours(size: str, bf16: bool, groups: list[list[str]], extra: list[str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        fasta = Path(folder, "proteins.fasta")
+        fasta.write_text("".join(f">p\n{sequence}\n" for group in groups for sequence in group))
+        tokens = sum(len(encode(sequence)) for group in groups for sequence in group)
+        steps = max(round(tokens / TOKENS_PER_STEP), 1)
+        flags = {"train_file": fasta, "output_dir": f"{folder}/out", "cache_dir": folder, "model_size": size, "bf16": bf16}
+        flags |= {"max_steps": steps, "tokens_per_step": -(-tokens // steps), "validation_share": 0}
+        flags |= {"save_strategy": "no", "disable_tqdm": True}
+        command(["pretrain", *(f"--{name}={value}" for name, value in flags.items()), *extra])
+        results = json.loads(Path(folder, "out", "train_results.json").read_text())
+    return results["num_input_tokens_seen"] / results["train_runtime"]
+
+
+def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool) -> float:
+    encoded = [[encode(sequence) for sequence in group] for group in groups]
+    proteins = [ids for group in encoded for ids in group]
+    if not tuned:
+        random.Random(0).shuffle(proteins)
+        batches = [proteins[start : start + STOCK_BATCH] for start in range(0, len(proteins), STOCK_BATCH)]
+    elif GPU:
+        batches = [[]]
+        for ids in proteins:
+            if (len(batches[-1]) + 1) * len(ids) > TUNED_GPU_TOKENS.get(size, 32_768):
+                batches.append([])
+            batches[-1].append(ids)
+    else:
+        batches = encoded
+    tokens = sum(map(len, proteins))
+    mask = transformers.DataCollatorForLanguageModeling(loading.build_tokenizer(), pad_to_multiple_of=8 if GPU else None)
+    with torch.device(DEVICE):
+        model = transformers.EsmForMaskedLM(loading.preset_config(PRESETS[size]))
+    with tempfile.TemporaryDirectory() as folder:
+        args = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=max(round(len(batches) * TOKENS_PER_STEP / tokens), 1),
+            num_train_epochs=1,
+            bf16=bf16,
+            use_cpu=not GPU,
+            dataloader_num_workers=4 if GPU else 0,
+            save_strategy="no",
+            disable_tqdm=True,
+            remove_unused_columns=False,
+        )
+        trainer = transformers.Trainer(model, args, lambda one: mask([{"input_ids": ids} for ids in one[0]]), batches)
+        return tokens / trainer.train().metrics["train_runtime"]
+
+
+def compare(size: str, bf16: bool, options: argparse.Namespace, extra: list[str], matmul_rate: float) -> None:
+    groups = choose(options.proteins)
+    runs = {"ours": lambda g: ours(size, bf16, g, extra), "tuned stock": lambda g: stock(size, bf16, g, True)}
+    runs["stock"] = lambda g: stock(size, bf16, g, False)
+    speeds: dict[str, list[float]] = {name: [] for name in options.only or runs}
+    for warm in [True] + [False] * options.rounds:  # Compiling and loading kernels is not timed.
+        for name in speeds:
+            with contextlib.redirect_stdout(io.StringIO()):
+                speed = runs[name](groups[len(groups) // 2 :][:2] if warm and not GPU else groups)
+            speeds[name] += [] if warm else [speed]
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    preset, lengths = PRESETS[size], [len(encode(sequence)) for group in groups for sequence in group]
+    attended = sum(length**2 for length in lengths) / sum(lengths)
+    flops = preset.layers * (72 * preset.width**2 + 12 * preset.width * attended)
+    best = median(next(iter(speeds.values())))
+    rows = [
+        [name, f"{median(s):,.0f}", spread(s), f"{best / median(s):.2f}", f"{median(s) * flops / 1e12:.3g}"]
+        + [f"{median(s) * flops / matmul_rate:.0%}"]
+        for name, s in speeds.items()
+    ]
+    title = f"{size}, {'bf16' if bf16 else 'fp32'}, {sum(lengths):,} tokens; a large product runs at {matmul_rate / 1e12:.3g} TFLOP/s"
+    table(title, ["", "tokens/s", "spread", "ours / it", "model TFLOP/s", "of the product's rate"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to hf-lr-extras pretrain.")
+    parser.add_argument("--sizes", nargs="+", default=["150M", "650M"] if GPU else ["8M", "35M"])
+    parser.add_argument("--precisions", nargs="+", default=["bf16"] if GPU else ["fp32", "bf16"])
+    parser.add_argument("--proteins", type=int, default=1000 if GPU else 64)
+    parser.add_argument("--rounds", type=int, default=1 if GPU else 3)
+    parser.add_argument("--only", nargs="+", choices=["ours", "tuned stock", "stock"])
+    options, extra = parser.parse_known_args()
+    logging.getLogger("hf_lr_extras").setLevel(logging.ERROR)
+    print(f"\n## ESM-2 pretraining ({hardware()})")
+    for precision in options.precisions:
+        side, dtype = 8192 if GPU else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
+        matrix = torch.randn(side, side, dtype=dtype, device=DEVICE)
+        rate = 2 * side**3 / min(interleaved({"product": lambda m=matrix: m @ m}, 5, 3)["product"])
+        for size in options.sizes:
+            compare(size, precision == "bf16", options, extra, rate)
+
+
+if __name__ == "__main__":
+    main()
