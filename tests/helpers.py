@@ -1,7 +1,12 @@
 """Small models, data and a record of what each update really used."""
 
+import json
+import random
+from pathlib import Path
+
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from hf_lr_extras import Trainer, TrainingArguments
 
@@ -78,3 +83,29 @@ def make_trainer(folder, model=None, trainer=None, classes=(Trainer, TrainingArg
 def same_weights(a, b):
     a, b = a.state_dict(), b.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+ROOT = Path(__file__).parents[1]
+SAMPLE = ROOT / "data" / "uniprot_4000.fasta.gz"
+
+
+def write_fasta(path, count=60, seed=0, longest=90):
+    """Random proteins; returns their sequences."""
+    draw = random.Random(seed)
+    sequences = ["M" + "".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=draw.randint(8, longest))) for _ in range(count)]
+    path.write_text("".join(f">p{index} protein\n{sequence}\n" for index, sequence in enumerate(sequences)))
+    return sequences
+
+
+def pretrain_flags(fasta, output, **flags):
+    flags = {"max_steps": 8, "max_length": 64, "tokens_per_step": 400, "tokens_per_batch": 256, "use_cpu": True} | flags
+    flags = {"train_file": fasta, "output_dir": output, "disable_tqdm": True} | flags
+    return [f"--{name}={value}" for name, value in flags.items() if value is not None]
+
+
+def saved_weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def read_json(*parts):
+    return json.loads(Path(*parts).read_text())

@@ -1,0 +1,168 @@
+"""The command, end to end."""
+
+import math
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from filelock import FileLock
+
+from hf_lr_extras.cli import main
+from tests.helpers import SAMPLE, pretrain_flags, read_json, saved_weights, write_fasta
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_fasta(tmp_path / "proteins.fasta")
+
+    def run(output="out", *words, **flags):
+        main(["pretrain", *words, *pretrain_flags(tmp_path / "proteins.fasta", tmp_path / output, **flags)])
+        return tmp_path / output
+
+    return run
+
+
+def assert_same(a, b, tolerance=0.0):
+    torch.testing.assert_close(saved_weights(a), saved_weights(b), rtol=0, atol=tolerance)
+
+
+def test_the_output_is_a_stock_model_with_its_results(run, device):
+    out = run(logging_steps=4, use_cpu=device == "cpu")
+    model, report = transformers.AutoModelForMaskedLM.from_pretrained(out, output_loading_info=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    assert type(model) is transformers.EsmForMaskedLM and not any(report.values())
+    assert not any("gamma" in key for key in saved_weights(out))
+    assert tokenizer("MKTA")["input_ids"] == [0, 20, 15, 11, 5, 2]
+    train, evaluation = read_json(out, "train_results.json"), read_json(out, "eval_results.json")
+    assert train["world_size"] == 1 and 3200 - 64 < train["num_input_tokens_seen"] <= 3200
+    assert evaluation["eval_perplexity"] == pytest.approx(math.exp(evaluation["eval_loss"]))
+    logged = read_json(out, "trainer_state.json")["log_history"][0]
+    assert {"perplexity", "no_context_perplexity", "accuracy", "tokens_per_second", "seconds_left"} <= logged.keys()
+    assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
+    assert "esm2(peak_lr=0.002" in (out / "README.md").read_text()
+    groups = torch.load(out / "checkpoint-8" / "optimizer.pt", map_location="cpu")["param_groups"]
+    assert [(g["betas"], g["weight_decay"], g["state_bits"]) for g in groups] == [((0.9, 0.98), d, 32) for d in (0.01, 0)]
+
+
+def test_it_learns_from_real_proteins(run, device):
+    flags = {"train_file": SAMPLE, "tokens_per_step": 1024, "tokens_per_batch": None, "use_cpu": device == "cpu"}
+    results = read_json(run(max_steps=250, **flags), "eval_results.json")
+    # Residue frequencies alone give 18.1; less needs the token that is shown.
+    assert 14 < results["eval_perplexity"] < 16.5
+    assert results["eval_no_context_perplexity"] == pytest.approx(15.17, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"tokens_per_batch": 64}, {"dataloader_num_workers": 2}, {"gradient_checkpointing": True}], ids=str
+)
+def test_how_a_step_is_split_does_not_change_the_result(run, flags):
+    assert_same(run("one", tokens_per_batch=1000), run("other", **flags), 2e-6)
+
+
+@pytest.mark.parametrize("optim", ["radam", "radam_8bit"])
+def test_the_same_command_continues_exactly(run, device, optim):
+    flags = {"save_steps": 3, "use_cpu": device == "cpu", "optim": optim, "bf16": True, "max_steps": 10, "save_total_limit": 0}
+    whole = run("whole", **flags)
+    stopped = shutil.copytree(whole, whole.with_name("stopped"), ignore=shutil.ignore_patterns("*_results.json", "*-10"))
+    os.remove(stopped / "checkpoint-9" / "optimizer.pt")
+    os.remove(stopped / "model.safetensors")
+    assert_same(whole, run("stopped", **flags))
+    seen = [read_json(folder, "train_results.json")["num_input_tokens_seen"] for folder in (whole, stopped)]
+    assert seen[0] == seen[1]
+
+
+def test_a_finished_run_stays_and_more_steps_continue_it(run, caplog):
+    out = run()
+    stamps = {path: path.stat().st_mtime_ns for path in out.rglob("[!.]*")}
+    run(learning_rate=1)
+    assert "is finished" in caplog.text
+    assert stamps == {path: path.stat().st_mtime_ns for path in out.rglob("[!.]*")}
+    run(max_steps=10)
+    assert "Resuming at step 8" in caplog.text and read_json(out, "train_results.json")["global_step"] == 10
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed was 42"),
+        ({"tokens_per_step": 500}, "tokens_per_step was 400"),
+        ({"model_size": "8M"}, "model was tiny"),
+        ({"train_file": SAMPLE}, "data was"),
+    ],
+)
+def test_a_different_run_is_refused(run, change, message):
+    run(max_steps=1)
+    with pytest.raises(SystemExit, match=message):
+        run(**change)
+
+
+def test_a_folder_in_use_or_with_another_model_is_refused(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    with FileLock(tmp_path / "out" / ".lock"), pytest.raises(SystemExit, match="another process"):
+        run()
+    (tmp_path / "out" / "config.json").write_text("{}")
+    with pytest.raises(SystemExit, match="already holds a model"):
+        run()
+
+
+def test_a_save_is_made_when_the_last_is_too_old(run, monkeypatch):
+    monkeypatch.setattr("hf_lr_extras.esm.trainer.EsmTrainer.seconds_between_saves", 0)
+    assert {path.name[-1] for path in run(max_steps=3).glob("checkpoint-*")} == set("123")
+
+
+def test_flags_override_a_config_file_as_people_type_it(run, tmp_path):
+    text = "\ufefflearning_rate: 4e-4\r\nmax_steps: 1e5\r\nwarmup_steps: null\r\nsave_strategy: no\r\nseed: 2_000\r\n"
+    (tmp_path / "run.yaml").write_bytes(text.encode())
+    out = run("out", str(tmp_path / "run.yaml"), "--bf16", max_steps="1.2k tokens")
+    card = (out / "README.md").read_text()
+    assert all(part in card for part in ('"seed": 2000', '"max_steps": 3', "peak_lr=0.0004", '"precision": "bf16"'))
+
+
+def test_continuing_and_evaluating_saved_weights(run, tmp_path):
+    write_fasta(tmp_path / "held.fasta", seed=1)
+    first = run(validation_file=tmp_path / "held.fasta")
+    flags = {"model_name_or_path": first, "validation_file": tmp_path / "held.fasta"}
+    scored = run("scored", train_file=None, seed=7, tokens_per_batch=100, **flags)
+    losses = [read_json(folder, "eval_results.json")["eval_loss"] for folder in (first, scored)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    assert_same(first, run("continued", learning_rate=0, **flags))
+    with pytest.raises(SystemExit, match="comes with no length.*--max_steps"):
+        run("unbounded", max_steps=None, **flags)
+
+
+@pytest.mark.hub
+def test_the_released_model_scores_about_eleven(run, device):
+    flags = {"model_name_or_path": "facebook/esm2_t6_8M_UR50D", "max_length": None, "tokens_per_step": None}
+    flags |= {"tokens_per_batch": None, "use_cpu": device == "cpu", "max_eval_samples": 150}
+    out = run(train_file=None, validation_file=SAMPLE, **flags)
+    assert 10.3 < read_json(out, "eval_results.json")["eval_perplexity"] < 11.8
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"train_file": "missing.fasta"}, "cannot read missing.fasta"),
+        ({"train_file": None}, "give --train_file"),
+        ({"model_size": "8m"}, "Did you mean '8M'"),
+        ({"tokens_per_stp": 9}, "Did you mean 'tokens_per_step'"),
+        ({"optim": "radm"}, "Did you mean 'radam'"),
+        ({"lr_scheduler_kwargs": '{"decay_strat": 3}'}, "Did you mean 'decay_start'"),
+        ({"learning_rate": -1}, "learning_rate is -1"),
+        ({"tokens_per_batch": 10}, "tokens_per_batch is 10"),
+        ({"gradient_accumulation_steps": 4}, "does not apply"),
+        ({"model_size": "8M", "max_steps": None}, r"pass over the data [\d,]+ times.*--tokens_per_step \d+ --max_steps"),
+        ({"max_steps": "ten"}, "max_steps: 'ten' is not a length"),
+    ],
+)
+def test_bad_input_is_a_plain_message(run, flags, message):
+    with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
+        run(**flags)
+
+
+def test_help_puts_our_flags_first(capsys):
+    with pytest.raises(SystemExit):
+        main(["pretrain", "--help"])
+    text = capsys.readouterr().out
+    assert text.index("example:") < text.index("--cluster_file") < text.index("--adam_beta1")
