@@ -69,7 +69,9 @@ class Scheduler(LambdaLR):
         self.apply()
         for old, new in zip(state_dict["_last_lr"], self.get_last_lr(), strict=False):
             if not math.isclose(old, new, rel_tol=1e-12):
-                logger.warning("Resuming at step %d with the rate %g; it would have been %g.", self.last_epoch, new, old)
+                logger.warning(
+                    "Resuming at step %d with the rate %g; it would have been %g.", self.last_epoch, new, old
+                )
                 break
 
     def _repr_svg_(self) -> str | None:

@@ -42,9 +42,14 @@ def parse_arguments(kind: Any, argv: list[str], first: tuple[str, ...], **about:
     from transformers import HfArgumentParser
 
     names = [field.name for field in fields(kind) if field.init]
-    everything = HfArgumentParser(kind, add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS, exit_on_error=False)
+    everything = HfArgumentParser(
+        kind, add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS, exit_on_error=False
+    )
     own = argparse.ArgumentParser(
-        add_help=False, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **about  # type: ignore[arg-type]
+        add_help=False,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        **about,  # type: ignore[arg-type]
     )
     own.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags; also as the first argument.")
     add_plugin_flag(own)

@@ -89,7 +89,9 @@ def plan(source: Source, typed: dict[str, Any], label: str | None) -> Planned:
     if (beta2 := advice.radam_beta2(recipe)) is not None:
         curves[f"{name} x RAdam's r"] = Scaled(curve, lambda step: rectification(step + 1, beta2) or 0.0)
     if recipe.flags.layerwise_lr_decay != 1:
-        notes.append(f"This is the top layer's rate; each layer below gets {recipe.flags.layerwise_lr_decay} of the one above.")
+        notes.append(
+            f"This is the top layer's rate; each layer below gets {recipe.flags.layerwise_lr_decay} of the one above."
+        )
     return Planned(title, steps, curves, outline, source.position, notes + advice.cautions(outline, steps, beta2))
 
 

@@ -19,7 +19,9 @@ example:
 
 def main(argv: list[str]) -> None:
     usage = "%(prog)s [CONFIG] [flags]"
-    args = parse_arguments(PretrainArguments, argv, _FIRST, prog="hf-lr-extras pretrain", usage=usage, description=_ABOUT)
+    args = parse_arguments(
+        PretrainArguments, argv, _FIRST, prog="hf-lr-extras pretrain", usage=usage, description=_ABOUT
+    )
 
     from hf_lr_extras.esm.pretrain import pretrain
 

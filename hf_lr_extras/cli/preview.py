@@ -50,12 +50,18 @@ def main(argv: list[str]) -> None:
     typed = {word[2:].partition("=")[0].replace("-", "_"): True for word in rest if word.startswith("--")}
     typed |= {name: getattr(options, name) for name in FLAGS if getattr(options, name) is not None}
     names = typed.pop("lr_scheduler_type", None) or [None]
-    if stray := [word for word, before in zip(rest, ["", *rest], strict=False) if "-" not in (word[:1], before[:1])][:1]:
+    if stray := [word for word, before in zip(rest, ["", *rest], strict=False) if "-" not in (word[:1], before[:1])][
+        :1
+    ]:
         if not any(word.startswith("--") for word in rest[: rest.index(stray[0])]):
             raise InputError(f"{stray[0]} follows no flag; files and checkpoints come before the flags")
     sources = [*argv[:leading], *options.config] or [None]
     runs = [
-        plan(read_source(source), typed | ({"lr_scheduler_type": name} if name else {}), source if len(sources) > 1 else None)
+        plan(
+            read_source(source),
+            typed | ({"lr_scheduler_type": name} if name else {}),
+            source if len(sources) > 1 else None,
+        )
         for source in sources
         for name in names
     ]

@@ -32,7 +32,12 @@ def _chart(runs: list[Planned]) -> list[str]:
     marks = {0: f"{top:.3g}", _HEIGHT // 2: f"{top / 2:.3g}", _HEIGHT - 1: "0"}
     rows = [f"{marks.get(index, ''):>{_MARGIN - 2}} │{row}" for index, row in enumerate(canvas.plot().splitlines())]
     indent = " " * (_MARGIN - 1)
-    return [*rows, f"{indent}└{'─' * width}", f"{indent} 0{f'{steps:,} steps':>{width - 1}}", indent + "  ".join(legend)]
+    return [
+        *rows,
+        f"{indent}└{'─' * width}",
+        f"{indent} 0{f'{steps:,} steps':>{width - 1}}",
+        indent + "  ".join(legend),
+    ]
 
 
 def _table(run: Planned) -> list[str]:

@@ -87,15 +87,28 @@ class PretrainArguments(TrainingArguments):
             )
 
     def _check(self) -> None:
-        for a, b in (("model_size", "model_name_or_path"), ("train_file", "dataset_name"), ("max_steps", "num_train_epochs")):
+        for a, b in (
+            ("model_size", "model_name_or_path"),
+            ("train_file", "dataset_name"),
+            ("max_steps", "num_train_epochs"),
+        ):
             if getattr(self, a) is not None and getattr(self, b) is not None:
                 raise InputError(f"give --{a} or --{b}, not both")
         if not (self.train_file or self.dataset_name or (self.validation_file and self.model_name_or_path)):
-            raise InputError("give --train_file or --dataset_name; or, to evaluate, --model_name_or_path and --validation_file")
+            raise InputError(
+                "give --train_file or --dataset_name; or, to evaluate, --model_name_or_path and --validation_file"
+            )
         for name in _SET_BY_TOKENS:
             if getattr(self, name) != self.__dataclass_fields__[name].default:
-                raise InputError(f"--{name} does not apply here: give --tokens_per_step, and --tokens_per_batch for memory")
-        least = {"max_length": 16, "tokens_per_step": self.max_length, "tokens_per_batch": self.max_length, "max_eval_samples": 1}
+                raise InputError(
+                    f"--{name} does not apply here: give --tokens_per_step, and --tokens_per_batch for memory"
+                )
+        least = {
+            "max_length": 16,
+            "tokens_per_step": self.max_length,
+            "tokens_per_batch": self.max_length,
+            "max_eval_samples": 1,
+        }
         for name, bound in least.items():
             if getattr(self, name) is not None and getattr(self, name) < bound:
                 hint = ", the --max_length" * name.startswith("tokens")
@@ -103,7 +116,9 @@ class PretrainArguments(TrainingArguments):
         if not 0 <= self.validation_share < 1:
             raise InputError(f"validation_share is {self.validation_share}, but it should be from 0 to below 1")
         if self.torch_compile_mode or self.torch_compile_backend:
-            raise InputError("torch_compile_mode and torch_compile_backend do not apply here; use --torch_compile alone")
+            raise InputError(
+                "torch_compile_mode and torch_compile_backend do not apply here; use --torch_compile alone"
+            )
 
     @property
     def preset(self) -> presets.Preset:
@@ -122,4 +137,6 @@ class PretrainArguments(TrainingArguments):
 
     def source(self, files: str | list[str] | None, dataset_name: str | None = None) -> Source | None:
         paths = tuple(Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files or ()))
-        return Source(paths, dataset_name, self.sequence_column, self.allow_nucleotides) if paths or dataset_name else None
+        return (
+            Source(paths, dataset_name, self.sequence_column, self.allow_nucleotides) if paths or dataset_name else None
+        )

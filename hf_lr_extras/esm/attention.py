@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_SCORES_IN_CACHE = 1 << 21
+
 
 class Spans:
     """How many tokens each protein has, on the host and as boundaries on the device."""
@@ -38,4 +40,6 @@ def _by_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """In bf16 on the CPU, the backward pass of torch's fused kernel is several times slower than this."""
-    return (q @ k.mT).softmax(-1) @ v
+    heads = max(_SCORES_IN_CACHE // (q.shape[1] * k.shape[1]), 1)
+    parts = zip(*(x.contiguous().split(heads) for x in (q, k, v)), strict=True)
+    return torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in parts])

@@ -96,7 +96,9 @@ def pack(ids: np.ndarray, lengths: np.ndarray, draws: np.ndarray) -> Packed:
     draw, true = draws[targets], ids[targets]
     residue = alphabet.STANDARD.start + (draw - alphabet.MASKED) / alphabet.RANDOMISED * len(alphabet.STANDARD)
     shown = ids.copy()
-    shown[targets] = np.select([draw < alphabet.MASKED, residue < alphabet.STANDARD.stop], [alphabet.MASK, residue], true)
+    shown[targets] = np.select(
+        [draw < alphabet.MASKED, residue < alphabet.STANDARD.stop], [alphabet.MASK, residue], true
+    )
     labels = np.where(draw < 1, true, alphabet.IGNORED)
     return Packed(
         input_ids=torch.from_numpy(shown),

@@ -56,7 +56,9 @@ def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
         return
     saved = read_json(folder / RUN)
     if not saved:
-        raise InputError(f"{folder} already holds a model or checkpoints of another program; choose another --output_dir")
+        raise InputError(
+            f"{folder} already holds a model or checkpoints of another program; choose another --output_dir"
+        )
     if saved["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a later hf-lr-extras; upgrade to continue it")
     if changes := [f"{key} was {saved[key]} and is now {now}" for key, now in identity.items() if saved[key] != now]:

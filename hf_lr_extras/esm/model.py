@@ -25,7 +25,8 @@ def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tens
     weight = torch.cat([attention.query.weight * size**-0.5, attention.key.weight, attention.value.weight])
     bias = torch.cat([attention.query.bias * size**-0.5, attention.key.bias, attention.value.bias])
     q, k, v = F.linear(layer.attention.LayerNorm(hidden), weight, bias).view(-1, 3, heads, size).unbind(1)
-    q, k = (torch.addcmul(x * cos, x.roll(size // 2, -1), sin).to(v.dtype) for x in (q, k))
+    halves = (x.unflatten(-1, (2, -1)) for x in (q, k))
+    q, k = (torch.addcmul(x * cos, x.flip(-2), sin).flatten(-2).to(v.dtype) for x in halves)
     return q, k, v
 
 
@@ -48,12 +49,14 @@ class Layout:
         self.tokens, self.queries = Spans(batch.lengths, device), Spans(batch.target_counts, device)
         self.targets = batch.targets
         angles = batch.positions[:, None, None] * frequencies
-        self.cos, self.sin = torch.cat([angles.cos()] * 2, -1), torch.cat([-angles.sin(), angles.sin()], -1)
+        self.cos, self.sin = torch.stack([angles.cos()] * 2, -2), torch.stack([-angles.sin(), angles.sin()], -2)
         self.project, self.mix = (_compiled(_project), _compiled(_mix)) if compiled else (_project, _mix)
 
 
 class EsmLayer(stock.EsmLayer):
-    def forward(self, hidden: Tensor, *args: Any, layout: Layout | None = None, last: bool = False, **kwargs: Any) -> Any:
+    def forward(
+        self, hidden: Tensor, *args: Any, layout: Layout | None = None, last: bool = False, **kwargs: Any
+    ) -> Any:
         if layout is None:
             return super().forward(hidden, *args, **kwargs)
         q, k, v = layout.project(self, hidden, layout.cos, layout.sin)

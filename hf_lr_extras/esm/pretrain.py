@@ -37,7 +37,9 @@ def load_data(args: PretrainArguments) -> Data:
     corpus, validation = (source and prepare(source, args.corpus_cache) for source in sources)
     order, held_out = None, validation and lowest(validation, np.arange(len(validation)), args.max_eval_samples)
     if corpus:
-        clusters = cluster_keys(corpus, Path(args.cluster_file).expanduser(), args.corpus_cache) if args.cluster_file else None
+        clusters = (
+            cluster_keys(corpus, Path(args.cluster_file).expanduser(), args.corpus_cache) if args.cluster_file else None
+        )
         proteins, members = split(corpus, clusters, validation, args.validation_share)
         held_out = lowest(corpus, members, args.max_eval_samples) if len(members) else held_out
         assert args.max_length and args.tokens_per_step
@@ -76,7 +78,9 @@ def pretrain(args: PretrainArguments) -> None:
     if data.order is None or (args.evaluate_only and data.held_out):
         if folder.holds_a_model(output):
             raise InputError(f"{output} holds a model, whose results this would overwrite; choose another --output_dir")
-        _evaluate(build_trainer(args, config, data._replace(order=None)), output)
+        trainer = build_trainer(args, config, data._replace(order=None))
+        trainer.model.to(args.device)  # A sharding engine would place it only for training.
+        _evaluate(trainer, output)
         return
 
     args.max_steps = sizing.run_length(args, data.order.tokens_per_epoch)
@@ -97,7 +101,9 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
     folder.check_same_run(output, identity)
     finished = folder.read_json(output / folder.TRAIN_RESULTS).get("global_step", 0)
     if finished >= args.max_steps:
-        logger.info("%s is finished, at step %d, and stays as it is. A larger --max_steps continues it.", output, finished)
+        logger.info(
+            "%s is finished, at step %d, and stays as it is. A larger --max_steps continues it.", output, finished
+        )
         return
     checkpoint = _checkpoint(args, identity, output, finished)
     PartialState().wait_for_everyone()
@@ -127,8 +133,9 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
         report.plot_history(output, state.log_history, data.no_context)
         report.write_card(output, settings, totals | evaluation)
         trainer.save_state()
+        launch = {"world_size": args.world_size, "engine": type(trainer.model_wrapped).__name__}
         # Last of all, because this file marks the run as finished.
-        folder.write_json(output / folder.TRAIN_RESULTS, results | totals | {"world_size": args.world_size})
+        folder.write_json(output / folder.TRAIN_RESULTS, results | totals | launch)
         logger.info("Saved the model in %s.", output)
 
 
@@ -140,7 +147,9 @@ def _checkpoint(args: PretrainArguments, identity: dict[str, Any], output: Path,
     checkpoint = named or resuming.newest_whole(output)
     if checkpoint is None:
         if finished:
-            raise InputError(f"{output} is finished and has no checkpoint to continue from; choose another --output_dir")
+            raise InputError(
+                f"{output} is finished and has no checkpoint to continue from; choose another --output_dir"
+            )
         return None
     if (step := folder.read_json(Path(checkpoint, "trainer_state.json"))["global_step"]) > args.max_steps:
         raise InputError(f"max_steps is {args.max_steps}, but {checkpoint} is at step {step} already")
@@ -149,10 +158,16 @@ def _checkpoint(args: PretrainArguments, identity: dict[str, Any], output: Path,
 
 def _evaluate(trainer: EsmTrainer, output: Path) -> dict[str, float]:
     current = trainer.evaluated and trainer.evaluated[0] == trainer.state.global_step
-    metrics = trainer.evaluated[1] if trainer.evaluated and current and not trainer.args.load_best_model_at_end else trainer.evaluate()
+    metrics = (
+        trainer.evaluated[1]
+        if trainer.evaluated and current and not trainer.args.load_best_model_at_end
+        else trainer.evaluate()
+    )
     if trainer.args.is_main_process:
         folder.write_json(output / folder.EVAL_RESULTS, metrics)
     logger.info(
-        "Validation perplexity %.2f; the best without context is %.2f.", metrics["eval_perplexity"], trainer.no_context_perplexity
+        "Validation perplexity %.2f; the best without context is %.2f.",
+        metrics["eval_perplexity"],
+        trainer.no_context_perplexity,
     )
     return metrics

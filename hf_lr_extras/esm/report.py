@@ -25,7 +25,9 @@ def write_card(folder: Path, recipe: dict[str, Any], results: dict[str, Any]) ->
     """The settings go in as JSON in a code block, so that no path or name is read as Markdown."""
     settings = json.dumps(recipe, indent=2, default=str)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", settings))])
-    rows = "".join(f"| {name} | {value:,{'' if isinstance(value, int) else '.4g'}} |\n" for name, value in results.items())
+    rows = "".join(
+        f"| {name} | {value:,{'' if isinstance(value, int) else '.4g'}} |\n" for name, value in results.items()
+    )
     (folder / "README.md").write_text(
         "---\nlibrary_name: transformers\npipeline_tag: fill-mask\ntags: [esm, protein]\n---\n\n"
         "# ESM-2 protein language model\n\n"

@@ -26,7 +26,9 @@ def run_length(args: PretrainArguments, tokens_per_epoch: int) -> int:
         except InputError as error:
             raise InputError(f"max_steps: {error}") from None
         if steps < 1:
-            raise InputError("max_steps should be at least 1; to evaluate only, give --validation_file and no training data")
+            raise InputError(
+                "max_steps should be at least 1; to evaluate only, give --validation_file and no training data"
+            )
         if steps > MOST_PASSES * steps_per_epoch:
             logger.warning("This run passes over the data %.0f times.", steps / steps_per_epoch)
         return steps
@@ -38,7 +40,9 @@ def run_length(args: PretrainArguments, tokens_per_epoch: int) -> int:
     cause = "--model_name_or_path comes with no length"
     if preset_steps:
         passes = float(preset_steps / steps_per_epoch)
-        cause = f"{preset_steps:,} steps of {args.tokens_per_step:,} tokens would pass over the data {passes:,.0f} times"
+        cause = (
+            f"{preset_steps:,} steps of {args.tokens_per_step:,} tokens would pass over the data {passes:,.0f} times"
+        )
     raise InputError(
         f"{cause}. Give the run's length with --max_steps or --num_train_epochs. For ten passes over these "
         f"{tokens_per_epoch:,} tokens: --tokens_per_step {tokens} --max_steps {math.ceil(10 * tokens_per_epoch / tokens)}"
@@ -48,7 +52,9 @@ def run_length(args: PretrainArguments, tokens_per_epoch: int) -> int:
 def bytes_per_token(config: Any, recompute: bool, wide: bool) -> int:
     """What the backward pass keeps of one token: about 36 bytes for each unit of width and layer in 16 bits."""
     per_layer = 64 if wide else 36
-    return config.hidden_size * (4 * config.num_hidden_layers + 3 * per_layer if recompute else per_layer * (config.num_hidden_layers + 2))
+    return config.hidden_size * (
+        4 * config.num_hidden_layers + 3 * per_layer if recompute else per_layer * (config.num_hidden_layers + 2)
+    )
 
 
 def tokens_per_batch(args: PretrainArguments, model: torch.nn.Module) -> int:

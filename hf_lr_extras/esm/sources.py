@@ -82,7 +82,9 @@ class Source:
             row = 0
             for table in dataset.with_format("arrow").iter(10_000):
                 names = table[identifier].to_pylist() if identifier else range(row + 1, row + 1 + len(table))
-                yield from ((str(n), str(text or "")) for n, text in zip(names, table[sequence].to_pylist(), strict=True))
+                yield from (
+                    (str(n), str(text or "")) for n, text in zip(names, table[sequence].to_pylist(), strict=True)
+                )
                 row += len(table)
 
         return cleaned(records(), source, Counter(), self.allow_nucleotides)

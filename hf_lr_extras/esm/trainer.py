@@ -109,14 +109,18 @@ class EsmTrainer(Trainer):
             }
             self._start_interval()
         # To the stock loop the whole run is one epoch.
-        epoch, self.state.epoch = self.state.epoch, self.steps_per_epoch and self.state.global_step / self.steps_per_epoch
+        epoch, self.state.epoch = (
+            self.state.epoch,
+            self.steps_per_epoch and self.state.global_step / self.steps_per_epoch,
+        )
         super().log(logs, *args, **kwargs)
         self.state.epoch = epoch
 
     @torch.no_grad()
     def evaluate(self, eval_dataset: EvaluationSteps | None = None, *_: Any, **__: Any) -> dict[str, float]:
         """The mean loss over all held-out targets, however they are spread over batches and ranks."""
-        steps, model, started = eval_dataset or self.eval_dataset, self.model_wrapped.eval(), time.perf_counter()
+        steps, model, started = eval_dataset or self.eval_dataset, self.model_wrapped, time.perf_counter()
+        model.eval()
         sums, targets, tokens = torch.zeros(2, dtype=torch.float64), 0, 0
         quiet = self.args.disable_tqdm or not self.is_world_process_zero()
         for index in tqdm(range(len(steps)), "Evaluating", leave=False, disable=quiet, delay=2):

@@ -11,7 +11,7 @@ import triton.language as tl
 from hf_lr_extras.radam import formats, work
 
 KINDS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-TILES = {32: (2048, 8), 8: (2048, 4)}
+TILES = {32: (1024, 4), 8: (2048, 4)}
 """Elements and warps of one program, by the bits of a moment."""
 
 SIZE, WEIGHT, EXP_AVG, EXP_AVG_SQ, EXTRA, GRAD, NOISE_KEY, COLUMNS = map(

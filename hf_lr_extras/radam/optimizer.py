@@ -1,32 +1,23 @@
-"""The torch optimizer: it checks, sorts parameters into batches, and saves and loads. Kernels do the arithmetic."""
+"""The torch optimizer: settings, the order of a step, saving and loading. Kernels do the arithmetic."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hf_lr_extras.radam import formats, kernels
-from hf_lr_extras.radam.coefficients import RAdamSettings, coefficients
+from hf_lr_extras.radam.coefficients import RAdamSettings
 from hf_lr_extras.radam.norm import global_norm
+from hf_lr_extras.radam.planning import Planner, dense
 from hf_lr_extras.radam.staging import staged
-from hf_lr_extras.radam.state import conform, extra_key, local
-from hf_lr_extras.radam.work import Batch, Piece, addresses
+from hf_lr_extras.radam.state import conform
+from hf_lr_extras.radam.work import addresses
 from hf_lr_extras.settings import InputError
 
 _STATE_TENSORS = ("exp_avg", "exp_avg_sq", "remainder", "scales")
-
-
-class _Checked(NamedTuple):
-    """What a parameter looked like when its state was last checked. Kernels write to raw addresses, so any change
-    means another check."""
-
-    row: tuple[int, ...]
-    dtype: torch.dtype
-    strides: tuple[int, ...]
-    bits: int
 
 
 class RAdam(torch.optim.Optimizer):
@@ -64,12 +55,12 @@ class RAdam(torch.optim.Optimizer):
             "kernel": kernel,
         }
         super().__init__(params, {**_validated(defaults), "format_version": formats.VERSION})
-        self._checked: dict[int, _Checked] = {}
+        self._planner = Planner()
         self._grad_factor: Tensor | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._checked, self._grad_factor = {}, None
+        self._planner, self._grad_factor = Planner(), None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group({**param_group, **_validated({**self.defaults, **param_group})})
@@ -81,7 +72,7 @@ class RAdam(torch.optim.Optimizer):
         That saves the pass that rescales the gradients. The norm is over ``params``, by default the optimizer's own.
         """
         params = (p for group in self.param_groups for p in group["params"]) if params is None else params
-        norm = global_norm([_dense(grad) for p in params if (grad := p.grad) is not None], self.defaults["kernel"])
+        norm = global_norm([dense(grad) for p in params if (grad := p.grad) is not None], self.defaults["kernel"])
         self._grad_factor = None if max_norm == torch.inf else (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
         return norm
 
@@ -98,61 +89,29 @@ class RAdam(torch.optim.Optimizer):
                 loss = closure()
         plans, first_index = [], 0
         for group in self.param_groups:
-            plans.append(self._plan(group, first_index))
+            plans.append(self._planner.plan(group, self.state, first_index, self._grad_factor))
             first_index += len(group["params"])
         self._grad_factor = None
 
-        for group, (states, batches, irregular) in zip(self.param_groups, plans, strict=True):
-            for batch in batches:
+        for group, plan in zip(self.param_groups, plans, strict=True):
+            for batch in plan.batches:
                 if batch.pieces:
                     kernels.choose(group["kernel"], batch).run(batch)
-                    torch.autograd.graph.increment_version([piece.weight for piece in batch.pieces])
-            for batch, piece in irregular:
+            for batch, piece in plan.irregular:
                 for part in staged(piece, batch.bits):
-                    single = replace(batch, pieces=[], table=[])
-                    single.add(part, addresses(part.weight, part.exp_avg, part.exp_avg_sq, part.extra))
+                    single = replace(batch, pieces=[part], table=[*addresses(part), part[1].data_ptr(), part[5]])
                     kernels.choose(group["kernel"], single).run(single)
-            for state in states:
+            for state in plan.states:
                 state["step"] += 1
+            torch.autograd.graph.increment_version(plan.params)
         return loss
 
-    def _plan(
-        self, group: dict[str, Any], first_index: int
-    ) -> tuple[list[dict[str, Any]], Iterable[Batch], list[tuple[Batch, Piece]]]:
-        """Sort a group's parameters into batches, and those that need staging into a list of their own."""
-        states, irregular, bits = [], [], group["state_bits"]
-        batches: dict[tuple[Any, ...], Batch] = {}
-        for index, param in enumerate(group["params"], first_index):
-            if (grad := param.grad) is None:
-                continue
-            state, grad = self.state[param], _dense(grad)
-            tensors, seen = _look(param, state, bits)
-            if seen is None or self._checked.get(id(param)) != seen:
-                conform(state, param, bits)
-                tensors, seen = _look(param, state, bits)
-                assert seen is not None
-                self._checked[id(param)] = seen
-            weight, exp_avg, exp_avg_sq, extra = tensors
-            grad = grad if weight is param else local(grad)
-            update, device = state["step"] + 1, weight.device
-            states.append(state)
-
-            batch = batches.get((device, seen.dtype, update))
-            if batch is None:
-                factor = None if self._grad_factor is None else self._grad_factor.to(device)
-                batch = Batch(device, seen.dtype, bits, coefficients(group, int(update)), factor)
-                batches[device, seen.dtype, update] = batch
-            if grad.dtype is not seen.dtype or grad.numel() != seen.row[0]:
-                raise InputError(f"a {grad.dtype} gradient of shape {tuple(grad.shape)} does not match its parameter")
-            key = formats.noise_key(update, index) if bits == 8 else 0
-            piece = Piece(weight, grad, exp_avg, exp_avg_sq, extra, key)
-            if seen.row[0] == 0:
-                continue
-            if grad.stride() == seen.strides == exp_avg.stride():
-                batch.add(piece, seen.row)
-            else:
-                irregular.append((batch, piece))
-        return states, batches.values(), irregular
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for key, state in saved["state"].items():
+            if hasattr(state.get("remainder"), "to_local"):  # Neither NCCL nor gloo can gather int16 shards.
+                saved["state"][key] = {**state, "remainder": state["remainder"].int()}
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our own state, or that of ``torch.optim.RAdam``, ``Adam`` or ``AdamW``.
@@ -185,22 +144,3 @@ def _validated(group: dict[str, Any]) -> dict[str, Any]:
     settings = RAdamSettings.parse({key: group[key] for key in RAdamSettings.model_fields}, "RAdam")
     kernels.check_installed(settings.kernel)
     return {**dict(settings), "lr": group["lr"] if isinstance(group["lr"], Tensor) else settings.lr}
-
-
-def _dense(grad: Tensor) -> Tensor:
-    if grad.layout is not torch.strided:
-        raise RuntimeError("RAdam does not take sparse gradients; use sparse=False, or SparseAdam for that parameter")
-    return grad
-
-
-def _look(param: Tensor, state: dict[str, Any], bits: int) -> tuple[Any, _Checked | None]:
-    """This process's weight, moments and extra tensor, and how they lie in memory; ``None`` if one is missing."""
-    dtype = param.dtype
-    extra = extra_key(dtype, bits)
-    try:
-        tensors: Any = (param, state["exp_avg"], state["exp_avg_sq"], extra and state[extra])
-    except KeyError:
-        return None, None
-    if hasattr(param, "to_local"):
-        tensors = tuple(map(local, tensors))
-    return tensors, _Checked(addresses(*tensors), dtype, tensors[0].stride(), bits)

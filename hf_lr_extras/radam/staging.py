@@ -14,17 +14,16 @@ _ELEMENTS = 1 << 20
 def staged(piece: Piece, bits: int) -> Iterator[Piece]:
     """Yield contiguous parts of ``piece``. Each is copied back when the next is asked for."""
     weight, grad, exp_avg, exp_avg_sq = (tensor.view(1) if tensor.dim() == 0 else tensor for tensor in piece[:4])
-    row_size = weight[0].numel()
+    row_size, (extra, key) = weight[0].numel(), piece[4:]
     aligned = BLOCK // math.gcd(BLOCK, row_size) if bits == 8 else 1  # A part must end where a block does.
     rows = max(_ELEMENTS // row_size // aligned, 1) * aligned
     for row in range(0, len(weight), rows):
         span, start = slice(row, row + rows), row * row_size
         held: list[Tensor] = [weight[span], exp_avg[span], exp_avg_sq[span]]
-        if piece.extra is not None:
-            held.append(piece.extra[start // BLOCK :] if bits == 8 else piece.extra.view(weight.shape)[span])
+        if extra is not None:
+            held.append(extra[start // BLOCK :] if bits == 8 else extra.view(weight.shape)[span])
         parts = [tensor.contiguous() for tensor in held]
-        extra = parts[3] if piece.extra is not None else None
-        yield Piece(parts[0], grad[span].contiguous(), parts[1], parts[2], extra, piece.noise_key + start)
+        yield parts[0], grad[span].contiguous(), parts[1], parts[2], None if extra is None else parts[3], key + start
         for tensor, part in zip(held, parts, strict=True):
             if part is not tensor:
                 tensor.copy_(part)

@@ -26,15 +26,15 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _update_chunk(batch: Batch, piece: Piece, start: int) -> None:
-    span = slice(start, start + CHUNK)
+    span, (extra, key) = slice(start, start + CHUNK), piece[4:]
     weight, grad, first, second = (_flat(tensor)[span] for tensor in piece[:4])
     m, v, remainder, weight_noise = first, second, None, None
-    if piece.extra is not None and batch.bits == 8:
-        scales = piece.extra[start // formats.BLOCK : span.stop // formats.BLOCK]
+    if extra is not None and batch.bits == 8:
+        scales = extra[start // formats.BLOCK : span.stop // formats.BLOCK]
         m, v = formats.decode_moments(first, second, scales)
-        weight_noise, m_noise, v_noise = formats.random_bits(piece.noise_key + start, len(weight), batch.device)
-    elif piece.extra is not None:
-        remainder = _flat(piece.extra)[span]
+        weight_noise, m_noise, v_noise = formats.random_bits(key + start, len(weight), batch.device)
+    elif extra is not None:
+        remainder = _flat(extra)[span]
     p = formats.widen(weight, remainder) if batch.dtype in formats.DROPPED_BITS else weight
     g = grad.to(p.dtype)
 
@@ -52,7 +52,7 @@ def _update_chunk(batch: Batch, piece: Piece, start: int) -> None:
 
 def run(batch: Batch) -> None:
     for piece in batch.pieces:
-        for start in range(0, piece.weight.numel(), CHUNK):
+        for start in range(0, piece[0].numel(), CHUNK):
             _update_chunk(batch, piece, start)
 
 

@@ -130,6 +130,9 @@ class Esm2(FromInitialRate):
     def stages(self) -> list[tuple[int, str]]:
         return [(self.warmup_steps, "hold"), (self.decay_start, "decay"), (self.total_steps, "floor")]
 
+    def rate_after(self, steps: int) -> float:
+        return self.peak_lr if steps == self.decay_start else self(steps)
+
 
 @register_schedule("piecewise_constant")
 class PiecewiseConstant(Schedule):

@@ -19,6 +19,8 @@ def cautions(outline: list[tuple[int, str]], steps: int, beta2: float | None) ->
         start, label = next((stage for stage in missed if stage[1].endswith("decay")), missed[0])
         found.append(f"The run ends at step {steps:,} and never reaches its {label}, which starts at step {start:,}.")
     if beta2 is not None and (r := rectification(steps, beta2) or 0) < 0.5:
-        state = f"reaches only {r:.0%} of the scheduled rate" if r else "never gets past its first, momentum-SGD updates"
+        state = (
+            f"reaches only {r:.0%} of the scheduled rate" if r else "never gets past its first, momentum-SGD updates"
+        )
         found.append(f"In {steps:,} steps, RAdam with adam_beta2 {beta2} {state}. Train longer or change adam_beta2.")
     return found

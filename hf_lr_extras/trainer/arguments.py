@@ -45,7 +45,9 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
 
     learning_rate: float | None = _redeclared("The peak rate. Default: the schedule's peak_lr, else 5e-5.")
     lr_scheduler_type: str | None = _redeclared(f"One of {', '.join([*SCHEDULES, *STOCK_SCHEDULES])}. Default: linear.")
-    warmup_steps: float | str | None = _redeclared('Steps, a share of the run (0.1 or "10%"), "2 epochs" or "5B tokens".')
+    warmup_steps: float | str | None = _redeclared(
+        'Steps, a share of the run (0.1 or "10%"), "2 epochs" or "5B tokens".'
+    )
     optim: str | None = _redeclared(f"One of {', '.join([*BY_FLAG, *STOCK_OPTIMIZERS])}. Default: AdamW.")
     adam_beta1: float | None = _redeclared("The first moment's decay in RAdam, Adam and AdamW. Default: 0.9.")
     adam_beta2: float | None = _redeclared("The second moment's decay in RAdam, Adam and AdamW. Default: 0.999.")
@@ -86,7 +88,9 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
             self.lr_scheduler_kwargs = recipe.stock_settings() if stock else parse_mapping(self.lr_scheduler_kwargs, "")
 
         # transformers checks these against closed lists, so it is shown values of its own.
-        ours = {name: getattr(self, name) for name in (*_ENUMS, "warmup_steps") if type(getattr(self, name)) in (Name, str)}
+        ours = {
+            name: getattr(self, name) for name in (*_ENUMS, "warmup_steps") if type(getattr(self, name)) in (Name, str)
+        }
         self.__dict__.update({name: STOCK_DEFAULTS[name] for name in ours})
         filled = self.flags_not_given
         super().__post_init__()

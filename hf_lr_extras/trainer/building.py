@@ -39,7 +39,9 @@ def build_scheduler(recipe: Recipe, optimizer: Optimizer, run: Run, stock: Any) 
             group.setdefault("initial_lr", group["lr"])
         return stock
 
-    unscaled = [a.get("unscaled_lr", initial_rate(group)) for a, group in zip(about, optimizer.param_groups, strict=True)]
+    unscaled = [
+        a.get("unscaled_lr", initial_rate(group)) for a, group in zip(about, optimizer.param_groups, strict=True)
+    ]
     peak, ratios = peak_and_ratios(unscaled)
     run = replace(run, peak_lr=peak)
     scales = [ratio * a.get("factor", 1.0) for ratio, a in zip(ratios, about, strict=True)]

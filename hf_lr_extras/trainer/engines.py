@@ -17,6 +17,8 @@ def check_launch(world_size: int) -> None:
 
 
 def check_engine(recipe: Recipe, accelerator_state: Any) -> None:
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and accelerator_state.distributed_type != "FSDP":
+        raise InputError("FSDP was asked for, but Accelerate shards only on accelerators; launch without it")
     deepspeed = getattr(accelerator_state, "deepspeed_plugin", None)
     settings = recipe.optimizer_settings
     if (deepspeed or getattr(accelerator_state, "fsdp_plugin", None)) and (settings or {}).get("state_bits") == 8:
@@ -27,4 +29,6 @@ def check_engine(recipe: Recipe, accelerator_state: Any) -> None:
     asked = {"optimizer": settings is not None or grouped, "scheduler": recipe.schedule is not None or grouped}
     for section, ours in asked.items():
         if ours and section in deepspeed.deepspeed_config:
-            raise InputError(f"the DeepSpeed config's {section!r} section would override the flags; remove that section")
+            raise InputError(
+                f"the DeepSpeed config's {section!r} section would override the flags; remove that section"
+            )

@@ -58,8 +58,12 @@ def split_groups(optimizer: Optimizer, model: nn.Module, recipe: Recipe) -> None
     for unused in sorted(set(range(len(rules))) - {rule for rule, *_ in parts}):
         trained = [name for param, name in names.items() if param.requires_grad]
         shadowed = any(re.search(rules[unused].pattern, name) for name in trained)
-        problem = "matches only parameters that an earlier pattern took" if shadowed else "matches no trainable parameter"
-        raise InputError(f"lr_groups: {rules[unused].pattern!r} {problem}. Names run from {trained[0]} to {trained[-1]}")
+        problem = (
+            "matches only parameters that an earlier pattern took" if shadowed else "matches no trainable parameter"
+        )
+        raise InputError(
+            f"lr_groups: {rules[unused].pattern!r} {problem}. Names run from {trained[0]} to {trained[-1]}"
+        )
 
     groups: list[dict[str, Any]] = []
     for (rule, depth, level, index), params in sorted(parts.items(), key=lambda part: part[0]):

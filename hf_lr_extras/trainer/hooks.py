@@ -185,7 +185,9 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         missing, unexpected = load_result
-        left = resuming.reload_renamed(self.accelerator.unwrap_model(self.model), self._loading_from, missing, unexpected)
+        left = resuming.reload_renamed(
+            self.accelerator.unwrap_model(self.model), self._loading_from, missing, unexpected
+        )
         tied = getattr(self.model, "all_tied_weights_keys", {})  # They are saved once, under their twin's key.
         unexplained = [key for key in left if key not in tied]
         super()._issue_warnings_after_load(type(load_result)(unexplained, unexpected if left == missing else []))
@@ -195,7 +197,9 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             return
         resuming.check_continues(checkpoint, self._record()["optim"], self.grouping)
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
-        with changed(self.args, _setup_devices=torch.device("cpu") if self.args.device.type == "cpu" else self.args.device):
+        with changed(
+            self.args, _setup_devices=torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
+        ):
             super()._load_optimizer_and_scheduler(checkpoint)
         if self.group_settings is not None:
             resuming.restore_settings(self.optimizer, self.group_settings, self.lr_scheduler)

@@ -62,7 +62,9 @@ class OptimizerConfig:
         schedule, curve = _only_one(rates, "schedule", [*SCHEDULES, "constant"]) if rates else ("constant", None)
         curve = {"peak_lr": curve} if schedule == "constant" else curve
         what = "optimizer_config: "
-        return cls(optimizer, parse_mapping(settings, what + optimizer), schedule, parse_mapping(curve, what + schedule))
+        return cls(
+            optimizer, parse_mapping(settings, what + optimizer), schedule, parse_mapping(curve, what + schedule)
+        )
 
 
 def _only_one(choices: dict[str, Any], kind: str, valid: Any) -> tuple[str, Any]:

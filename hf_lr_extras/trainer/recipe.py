@@ -166,8 +166,14 @@ def _optimizer(
     kind = BY_FILE[name] if config else BY_FLAG.get(name)
     sources: dict[str, dict[str, Any]] = {}
     if kind is not None:
-        typed = {"optim_args": parse_optim_args(flags.optim_args), "optimizer_config": config.settings if config else {}}
-        sources = {where: kind.parse(text, f"{where} of {name}").model_dump(exclude_unset=True) for where, text in typed.items()}
+        typed = {
+            "optim_args": parse_optim_args(flags.optim_args),
+            "optimizer_config": config.settings if config else {},
+        }
+        sources = {
+            where: kind.parse(text, f"{where} of {name}").model_dump(exclude_unset=True)
+            for where, text in typed.items()
+        }
 
     def claims(key: str, part: int | None = None) -> dict[str, Any]:
         return {where: s[key] if part is None else s[key][part] for where, s in sources.items() if key in s}

@@ -45,7 +45,9 @@ class ReplayCollator:
     def save(self, file: Path) -> None:
         if self.before_last is not None:
             states = self.before_last, host_state()
-            torch.save([[py, (kind, list(map(int, keys)), *rest), cpu] for py, (kind, keys, *rest), cpu in states], file)
+            torch.save(
+                [[py, (kind, list(map(int, keys)), *rest), cpu] for py, (kind, keys, *rest), cpu in states], file
+            )
 
     def load(self, file: Path) -> None:
         self.pending = torch.load(file, weights_only=True) if file.exists() else None

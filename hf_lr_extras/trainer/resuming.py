@@ -52,7 +52,9 @@ def reload_renamed(model: nn.Module, folder: str, missing: list[str], unexpected
     """
     if not (missing and unexpected and isinstance(model, PreTrainedModel)):
         return missing
-    saved, report = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype, output_loading_info=True)
+    saved, report = type(model).from_pretrained(
+        folder, config=model.config, dtype=model.dtype, output_loading_info=True
+    )
     if lost := sorted(set(report["missing_keys"]) & set(missing)):
         raise InputError(f"{folder} has no weights for {', '.join(lost[:3])}: it belongs to another model")
     weights = saved.state_dict()
@@ -71,7 +73,9 @@ def check_continues(folder: str, optim: str, grouping: str | None) -> None:
     """Refuse a checkpoint whose optimizer state would be misread."""
     saved = checkpoints.read_manifest(Path(folder))
     old = saved.get("optim", optim)
-    readable = _ADAM_STATE | {"radam_8bit"} if optim.startswith("radam") else _ADAM_STATE if optim in _ADAM_STATE else {optim}
+    readable = (
+        _ADAM_STATE | {"radam_8bit"} if optim.startswith("radam") else _ADAM_STATE if optim in _ADAM_STATE else {optim}
+    )
     if old not in readable:
         raise InputError(f"{folder} holds the state of {old}, which {optim} cannot continue")
     if grouping and saved.get("grouping") not in (None, grouping):

@@ -56,7 +56,9 @@ class TrainerMixin(Hooks):
         self.collator = None
         if self.args.dataloader_num_workers or isinstance(self.train_dataset, IterableDataset):
             if self.last_checkpoint:
-                logger.info("With data workers or an iterable dataset, a collator's random masks do not resume exactly.")
+                logger.info(
+                    "With data workers or an iterable dataset, a collator's random masks do not resume exactly."
+                )
             return super().get_train_dataloader()
         self.collator = ReplayCollator(self.data_collator)
         with changed(self, data_collator=self.collator):

@@ -14,7 +14,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def hardware() -> str:
-    name = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} threads, {platform.machine()}"
+    name = (
+        torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} threads, {platform.machine()}"
+    )
     return f"{name}, torch {torch.__version__}, transformers {transformers.__version__}"
 
 

@@ -44,7 +44,13 @@ def ours(size: str, bf16: bool, groups: list[list[str]], extra: list[str]) -> fl
         fasta.write_text("".join(f">p\n{sequence}\n" for group in groups for sequence in group))
         tokens = sum(len(encode(sequence)) for group in groups for sequence in group)
         steps = max(round(tokens / TOKENS_PER_STEP), 1)
-        flags = {"train_file": fasta, "output_dir": f"{folder}/out", "cache_dir": folder, "model_size": size, "bf16": bf16}
+        flags = {
+            "train_file": fasta,
+            "output_dir": f"{folder}/out",
+            "cache_dir": folder,
+            "model_size": size,
+            "bf16": bf16,
+        }
         flags |= {"max_steps": steps, "tokens_per_step": -(-tokens // steps), "validation_share": 0}
         flags |= {"save_strategy": "no", "disable_tqdm": True}
         command(["pretrain", *(f"--{name}={value}" for name, value in flags.items()), *extra])
@@ -67,7 +73,9 @@ def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool) -> float:
     else:
         batches = encoded
     tokens = sum(map(len, proteins))
-    mask = transformers.DataCollatorForLanguageModeling(loading.build_tokenizer(), pad_to_multiple_of=8 if GPU else None)
+    mask = transformers.DataCollatorForLanguageModeling(
+        loading.build_tokenizer(), pad_to_multiple_of=8 if GPU else None
+    )
     with torch.device(DEVICE):
         model = transformers.EsmForMaskedLM(loading.preset_config(PRESETS[size]))
     with tempfile.TemporaryDirectory() as folder:

@@ -104,13 +104,19 @@ def compare(shape: str, dtype: torch.dtype, rounds: int) -> None:
         share, temporary = least_moved / time / bandwidth, temporary_bytes(step) / 2**20
         rows.append([name, f"{time * 1e3:.2f}", spread(seconds[name]), f"{time / ours:.2f}", f"{held[name]:.2f}"])
         rows[-1] += [f"{temporary:.0f}", f"{share:.0%}"]
-    title = f"{shape}, {dtype}: {count / 1e6:.1f}M in {len(params)} tensors; the memory moves {bandwidth / 1e9:.0f} GB/s"
-    table(title, ["optimizer", "ms", "spread", "time / ours", "bytes / parameter", "temporary MiB", "of bandwidth"], rows)
+    title = (
+        f"{shape}, {dtype}: {count / 1e6:.1f}M in {len(params)} tensors; the memory moves {bandwidth / 1e9:.0f} GB/s"
+    )
+    table(
+        title, ["optimizer", "ms", "spread", "time / ours", "bytes / parameter", "temporary MiB", "of bandwidth"], rows
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["8M", "650M" if DEVICE == "cuda" else "150M", "lora", "embedding"])
+    parser.add_argument(
+        "--shapes", nargs="+", default=["8M", "650M" if DEVICE == "cuda" else "150M", "lora", "embedding"]
+    )
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()

@@ -120,7 +120,10 @@ def test_casting_to_bf16_keeps_the_stored_rotary_frequencies():
 
 @pytest.mark.hub
 def test_the_8m_preset_and_the_tokenizer_are_the_released_ones():
-    ours, theirs = loading.preset_config(PRESETS["8M"]).to_dict(), transformers.AutoConfig.from_pretrained(RELEASED).to_dict()
+    ours, theirs = (
+        loading.preset_config(PRESETS["8M"]).to_dict(),
+        transformers.AutoConfig.from_pretrained(RELEASED).to_dict(),
+    )
     unused = {"_name_or_path", "architectures", "dtype", "hidden_act", "classifier_dropout"}
     assert {key for key in theirs if ours.get(key) != theirs[key]} <= unused
     assert loading.build_tokenizer().get_vocab() == transformers.AutoTokenizer.from_pretrained(RELEASED).get_vocab()

@@ -43,7 +43,9 @@ def test_the_output_is_a_stock_model_with_its_results(run, device):
     assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
     assert "esm2(peak_lr=0.002" in (out / "README.md").read_text()
     groups = torch.load(out / "checkpoint-8" / "optimizer.pt", map_location="cpu")["param_groups"]
-    assert [(g["betas"], g["weight_decay"], g["state_bits"]) for g in groups] == [((0.9, 0.98), d, 32) for d in (0.01, 0)]
+    assert [(g["betas"], g["weight_decay"], g["state_bits"]) for g in groups] == [
+        ((0.9, 0.98), d, 32) for d in (0.01, 0)
+    ]
 
 
 def test_it_learns_from_real_proteins(run, device):
@@ -63,9 +65,18 @@ def test_how_a_step_is_split_does_not_change_the_result(run, flags):
 
 @pytest.mark.parametrize("optim", ["radam", "radam_8bit"])
 def test_the_same_command_continues_exactly(run, device, optim):
-    flags = {"save_steps": 3, "use_cpu": device == "cpu", "optim": optim, "bf16": True, "max_steps": 10, "save_total_limit": 0}
+    flags = {
+        "save_steps": 3,
+        "use_cpu": device == "cpu",
+        "optim": optim,
+        "bf16": True,
+        "max_steps": 10,
+        "save_total_limit": 0,
+    }
     whole = run("whole", **flags)
-    stopped = shutil.copytree(whole, whole.with_name("stopped"), ignore=shutil.ignore_patterns("*_results.json", "*-10"))
+    stopped = shutil.copytree(
+        whole, whole.with_name("stopped"), ignore=shutil.ignore_patterns("*_results.json", "*-10")
+    )
     os.remove(stopped / "checkpoint-9" / "optimizer.pt")
     os.remove(stopped / "model.safetensors")
     assert_same(whole, run("stopped", **flags))
@@ -152,7 +163,10 @@ def test_the_released_model_scores_about_eleven(run, device):
         ({"learning_rate": -1}, "learning_rate is -1"),
         ({"tokens_per_batch": 10}, "tokens_per_batch is 10"),
         ({"gradient_accumulation_steps": 4}, "does not apply"),
-        ({"model_size": "8M", "max_steps": None}, r"pass over the data [\d,]+ times.*--tokens_per_step \d+ --max_steps"),
+        (
+            {"model_size": "8M", "max_steps": None},
+            r"pass over the data [\d,]+ times.*--tokens_per_step \d+ --max_steps",
+        ),
         ({"max_steps": "ten"}, "max_steps: 'ten' is not a length"),
     ],
 )

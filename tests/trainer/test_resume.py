@@ -78,7 +78,9 @@ def test_the_stock_trainer_resumes_our_checkpoint(tmp_path):
 
 def test_the_best_model_is_loaded_with_its_renamed_keys(tmp_path):
     best = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps", "eval_steps": 1}
-    trainer = make_trainer(tmp_path, tiny_model("esm"), {"eval_dataset": examples(4)}, save_total_limit=2, **SAVING, **best)
+    trainer = make_trainer(
+        tmp_path, tiny_model("esm"), {"eval_dataset": examples(4)}, save_total_limit=2, **SAVING, **best
+    )
     trainer.train()
     assert trainer.state.best_global_step < 10
     assert same_weights(trainer.model, type(trainer.model).from_pretrained(trainer.state.best_model_checkpoint))
@@ -94,7 +96,10 @@ def test_new_settings_win_from_the_first_resumed_update(tmp_path, caplog, name):
     resumed = make_trainer(tmp_path, **flags, max_steps=4, resume_from_checkpoint="true")
     resumed.train()
     assert resumed.rates.first == pytest.approx([1e-4, 1e-4], rel=1e-12)
-    assert [(g["weight_decay"], g["betas"]) for g in resumed.optimizer.param_groups] == [(0.3, (0.9, 0.9)), (0, (0.9, 0.9))]
+    assert [(g["weight_decay"], g["betas"]) for g in resumed.optimizer.param_groups] == [
+        (0.3, (0.9, 0.9)),
+        (0, (0.9, 0.9)),
+    ]
     assert "rate 0.0001; it would have been 0.001" in caplog.text
 
 
@@ -121,7 +126,9 @@ def cut(path):
 
 @pytest.mark.parametrize("classes", [{}, {"classes": STOCK}], ids=["ours", "stock"])
 @pytest.mark.parametrize("harm", [os.remove, cut])
-@pytest.mark.parametrize("file", ["optimizer.pt", "scheduler.pt", "model.safetensors", "trainer_state.json", "rng_state.pth"])
+@pytest.mark.parametrize(
+    "file", ["optimizer.pt", "scheduler.pt", "model.safetensors", "trainer_state.json", "rng_state.pth"]
+)
 def test_a_broken_checkpoint_is_skipped_and_is_an_error_if_named(tmp_path, caplog, classes, harm, file):
     first = make_trainer(tmp_path, max_steps=3, **classes, **SAVING)
     first.train()
@@ -152,7 +159,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
 def test_saving_a_step_again_keeps_the_old_copy_until_the_new_one_is_whole(tmp_path):
     make_trainer(tmp_path, max_steps=1, **SAVING).train()
     checkpoints.begin(tmp_path / "checkpoint-1")
-    assert [checkpoints.defect(folder) for folder in checkpoints.newest_first(tmp_path)] == ["its save was interrupted", None]
+    assert [checkpoints.defect(folder) for folder in checkpoints.newest_first(tmp_path)] == [
+        "its save was interrupted",
+        None,
+    ]
 
 
 def test_rotation_prefers_whole_checkpoints(tmp_path):

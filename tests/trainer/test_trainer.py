@@ -73,7 +73,9 @@ def test_lengths_in_every_unit(tmp_path, name, length):
 def test_one_log_line_gives_the_schedule_and_short_runs_are_told(tmp_path, caplog):
     def messages(**flags):
         caplog.clear()
-        make_trainer(tmp_path, lr_scheduler_type="esm2", learning_rate=1e-3, **flags).create_optimizer_and_scheduler(100)
+        make_trainer(tmp_path, lr_scheduler_type="esm2", learning_rate=1e-3, **flags).create_optimizer_and_scheduler(
+            100
+        )
         return caplog.messages
 
     assert messages() == [
@@ -104,7 +106,9 @@ def test_a_users_optimizer_keeps_its_ratios_down_to_the_floor(tmp_path):
     first, *others = model.parameters()
     optimizer = torch.optim.SGD([{"params": [first], "lr": 0.01}, {"params": others}], lr=0.1)
     settings = {"lr_scheduler_kwargs": {"total_steps": 2, "min_lr": 0.02}, "max_steps": 3}
-    trainer = make_trainer(tmp_path, model, {"optimizers": (optimizer, None)}, lr_scheduler_type="warmup_linear", **settings)
+    trainer = make_trainer(
+        tmp_path, model, {"optimizers": (optimizer, None)}, lr_scheduler_type="warmup_linear", **settings
+    )
     trainer.train()
     assert trainer.rates.groups == [approx([0.01, 0.1]), approx([0.006, 0.06]), approx([0.002, 0.02])]
 
@@ -142,7 +146,12 @@ def test_layerwise_decay(tmp_path, kind, names):
     trainer = make_trainer(tmp_path, tiny_model(kind), layerwise_lr_decay=0.5, learning_rate=8e-3, max_steps=1)
     trainer.train()
     used = rates_by_name(trainer)
-    assert [{rate for key, (rate, _) in used.items() if name in key} for name in names] == [{8e-3}, {4e-3}, {2e-3}, {1e-3}]
+    assert [{rate for key, (rate, _) in used.items() if name in key} for name in names] == [
+        {8e-3},
+        {4e-3},
+        {2e-3},
+        {1e-3},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +205,12 @@ def spoil(trainer, steps, what="gradient"):
 
 @pytest.mark.parametrize(
     ("optim", "scaler", "what"),
-    [("radam", False, "gradient"), ("radam", False, "loss"), ("radam", True, "gradient"), ("adamw_torch_fused", True, "gradient")],
+    [
+        ("radam", False, "gradient"),
+        ("radam", False, "loss"),
+        ("radam", True, "gradient"),
+        ("adamw_torch_fused", True, "gradient"),
+    ],
 )
 def test_a_non_finite_step_leaves_weights_count_and_schedule(tmp_path, optim, scaler, what, device):
     flags = {"lr_scheduler_type": "warmup_linear", "lr_scheduler_kwargs": {"total_steps": 4}, "learning_rate": 4e-3}

@@ -1,0 +1,147 @@
+"""Real processes on loopback, started with the configs that we ship."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from hf_lr_extras.cli import main
+from tests.helpers import ROOT, pretrain_flags, read_json, saved_weights, write_fasta
+
+GPUS = torch.cuda.device_count()
+
+
+def launch(config, ranks, *command, options=(), **environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        options = [f"--main_process_port={free.getsockname()[1]}", "--main_process_ip=127.0.0.1", *options]
+    options += [f"--config_file={ROOT}/scripts/accelerate/{config}.yaml", f"--num_processes={ranks}"]
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    done = subprocess.run(
+        [sys.executable, "-m", "accelerate.commands.launch", *options, *map(str, command)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, (
+        "\n".join(line for line in done.stderr.splitlines() if "[rank0]" in line) or done.stderr
+    )
+    return done
+
+
+def on_cpu(ranks, *command, **options):
+    return launch("cpu_processes" if ranks > 1 else "one_device", ranks, *command, CUDA_VISIBLE_DEVICES="", **options)
+
+
+def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
+    for ranks in (1, 2):
+        on_cpu(ranks, ROOT / "tests/distributed/worker.py", tmp_path)
+    one, two = (torch.load(tmp_path / f"results-{ranks}.pt") for ranks in (1, 2))
+    assert (one["world_size"], two["world_size"]) == (1, 2)
+    assert one["loop"] == two["loop"] == {"rates": [1, 0.75, 0.5, 0.25]}
+    for job, engine in (("ddp", "DistributedDataParallel"), ("sharded", "DTensor"), ("fully_shard", "DTensor")):
+        assert two[job]["engine"] == engine != one[job]["engine"]
+        assert two[job].get("rates") == one[job].get("rates")
+        torch.testing.assert_close(two[job]["weights"], one[job]["weights"], rtol=1e-5, atol=2e-6)
+    assert two["ddp"]["rates"][6] != two["ddp"]["rates"][7] == two["ddp"]["rates"][8]  # One rank's overflow holds both.
+    for dtype in (torch.float32, torch.bfloat16):
+        resumed, unbroken = (two["fully_shard"][f"{kind} {dtype}"] for kind in ("resumed", "unbroken"))
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.fixture
+def flags(tmp_path):
+    write_fasta(tmp_path / "proteins.fasta")
+    shared = {"save_steps": 4, "eval_steps": 4, "logging_steps": 1, "tokens_per_batch": 128, "max_grad_norm": 0.5}
+    return lambda output, **own: pretrain_flags(tmp_path / "proteins.fasta", tmp_path / output, **shared | own)
+
+
+def halfway(source, name):
+    """A copy of a finished run as it stood at step 4."""
+    later = shutil.ignore_patterns("*_results.json", "checkpoint-8")
+    return shutil.copytree(source, source.with_name(name), ignore=later)
+
+
+def assert_agree(folder, reference, world_size, engine, tolerance=2e-6):
+    results = read_json(folder, "train_results.json")
+    assert (results["world_size"], results["engine"]) == (world_size, engine)
+    assert results["num_input_tokens_seen"] == read_json(reference, "train_results.json")["num_input_tokens_seen"]
+    logs = [[e for e in read_json(f, "trainer_state.json")["log_history"] if "loss" in e] for f in (folder, reference)]
+    for key, relative in (("learning_rate", 0), ("loss", 10 * tolerance), ("grad_norm", 100 * tolerance)):
+        assert [e[key] for e in logs[0]] == pytest.approx([e[key] for e in logs[1]], rel=relative, abs=0)
+    losses = [read_json(f, "eval_results.json")["eval_loss"] for f in (folder, reference)]
+    assert losses[0] == pytest.approx(losses[1], rel=10 * tolerance, abs=0)
+    tied = ["lm_head.decoder.weight"]  # Some engines save it beside the embeddings.
+    weights = [{k: v for k, v in saved_weights(f).items() if k not in tied} for f in (folder, reference)]
+    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
+
+
+def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path, flags):
+    main(["pretrain", *flags("one")])
+    on_cpu(2, ROOT / "scripts/pretrain_esm.py", *flags("two", use_cpu=None))
+    assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
+    halfway(tmp_path / "one", "up"), halfway(tmp_path / "two", "down")
+    assert "Resuming from" in on_cpu(2, "-m", "hf_lr_extras.esm", *flags("up")).stderr
+    assert_agree(tmp_path / "up", tmp_path / "one", 2, "DistributedDataParallel")
+    main(["pretrain", *flags("down")])
+    assert_agree(tmp_path / "down", tmp_path / "one", 1, "EsmForMaskedLM")
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
+def test_pretraining_under_deepspeed_equals_one_rank_and_resumes_exactly(tmp_path, flags):
+    def run(output):
+        command = ["-m", "hf_lr_extras.esm", *flags(output, use_cpu=None, ddp_backend="gloo")]
+        environment = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        return launch("deepspeed_zero2", 2, *command, options=["--mixed_precision=no"], **environment)
+
+    main(["pretrain", *flags("one")])
+    run("two")
+    assert_agree(tmp_path / "two", tmp_path / "one", 2, "DeepSpeedEngine")
+    halfway(tmp_path / "two", "resumed")
+    assert "Resuming from" in run("resumed").stderr
+    assert_agree(tmp_path / "resumed", tmp_path / "two", 2, "DeepSpeedEngine", 0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("config", "ranks", "engine"),
+    [
+        ("fsdp2", 1, "FSDPEsmForMaskedLM"),
+        ("fsdp2", 2, "FSDPEsmForMaskedLM"),
+        ("multi_gpu", 2, "DistributedDataParallel"),
+    ],
+)
+def test_pretraining_over_nccl_equals_the_cpu_and_resumes(tmp_path, flags, config, ranks, engine):
+    if ranks > GPUS:
+        pytest.skip("needs two GPUs")
+
+    def run(output):
+        command = ["-m", "hf_lr_extras.esm", *flags(output, use_cpu=None, bf16=False, torch_compile=False)]
+        return launch(config, ranks, *command, options=["--mixed_precision=no"])
+
+    main(["pretrain", *flags("cpu")])
+    run("gpu")
+    assert_agree(tmp_path / "gpu", tmp_path / "cpu", ranks, engine, 1e-5)
+    halfway(tmp_path / "gpu", "resumed")
+    assert "Resuming from" in run("resumed").stderr
+    assert_agree(tmp_path / "resumed", tmp_path / "gpu", ranks, engine)
+
+
+@pytest.mark.cuda
+def test_fsdp2_runs_in_bf16_with_compiled_layers(tmp_path, flags):
+    main(["pretrain", *flags("cpu")])
+    launch("fsdp2", min(GPUS, 2), "-m", "hf_lr_extras.esm", *flags("gpu", use_cpu=None, gradient_checkpointing=True))
+    assert_agree(tmp_path / "gpu", tmp_path / "cpu", min(GPUS, 2), "FSDPEsmForMaskedLM", 1e-3)
+
+
+def test_killed_runs_end_bit_identical():
+    command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "4"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert "4 of 4 restarts ended bit-identical" in done.stdout, done.stdout + done.stderr

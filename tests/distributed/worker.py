@@ -1,0 +1,119 @@
+"""What each launched process runs: ``worker.py FOLDER``. The first process saves what the test compares."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from accelerate import Accelerator, PartialState
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from hf_lr_extras import RAdam, get_scheduler
+from hf_lr_extras.esm.model import EsmForMaskedLM
+from hf_lr_extras.radam import formats
+from tests.esm.test_model import packed_batch, random_model
+from tests.helpers import make_trainer, tiny_model
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+
+
+def trainer_job(folder, sharded=False):
+    """The same global batch of 4 on any number of processes, with clipping and one gradient that is not finite."""
+    ranks = PartialState(cpu=True).num_processes
+    model = tiny_model(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    if sharded:
+        from transformers import AutoModelForCausalLM, LlamaConfig
+        from transformers.distributed import DistributedConfig
+
+        torch.manual_seed(0)
+        config = LlamaConfig(
+            vocab_size=33, hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+        )
+        with PartialState().main_process_first():
+            if not (folder / "start").exists():
+                AutoModelForCausalLM.from_config(config).save_pretrained(folder / "start")
+        options = {"distributed_config": DistributedConfig(fsdp_size=ranks)} if ranks > 1 else {}
+        model = AutoModelForCausalLM.from_pretrained(folder / "start", **options)
+    flags = {"optim": "radam", "lr_scheduler_type": "esm2", "learning_rate": 1e-2, "max_grad_norm": 0.5}
+    trainer = make_trainer(folder, model, per_device_train_batch_size=4 // ranks, lr_groups={"norm|Norm": 2}, **flags)
+
+    def spoil(module, args, output):
+        if trainer.state.global_step == 7 and PartialState().is_last_process:
+            output.loss = output.loss * math.inf
+
+    model.register_forward_hook(spoil)
+    trainer.train()
+    engine = DTensor if isinstance(next(model.parameters()), DTensor) else type(trainer.model_wrapped)
+    return {"rates": trainer.rates.groups, "weights": [whole(p) for p in model.parameters()], "engine": engine.__name__}
+
+
+def loop_job(folder):
+    accelerator = Accelerator(cpu=True)
+    model = torch.nn.Linear(1, 1)
+    optimizer = RAdam(model.parameters(), lr=1.0)
+    scheduler = get_scheduler("warmup_linear", optimizer, num_training_steps=4)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    accelerator.register_for_checkpointing(scheduler)
+    rates = []
+    for _ in range(4):
+        accelerator.backward(model(torch.ones(1)).sum())
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return {"rates": rates}
+
+
+def fully_shard_job(folder):
+    """The packed ESM model under plain FSDP2: unbroken, and resumed from a sharded checkpoint."""
+    ranks, batch = PartialState(cpu=True).num_processes, packed_batch()
+
+    def build(dtype):
+        model = EsmForMaskedLM.adopt(random_model()).to(dtype)
+        for module in [*model.esm.encoder.layer, model] * (ranks > 1):
+            fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (ranks,)))
+        return model, RAdam([p for p in model.parameters() if p.requires_grad], lr=1e-2, weight_decay=0.1)
+
+    def train(model, optimizer, steps):
+        for _ in range(steps):
+            F.cross_entropy(model(packed=batch).float(), batch.labels).backward()
+            norm = optimizer.clip_next_step(0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+        params, state = optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]
+        remainders = [whole(state[i]["remainder"]) if p.itemsize == 2 else None for i, p in enumerate(params)]
+        return [norm, *map(formats.widen, map(whole, params), remainders)]
+
+    results = {}
+    for dtype in (torch.bfloat16, torch.float32):
+        first, second, path = build(dtype), build(dtype), folder / f"sharded-{ranks}-{dtype.itemsize}"
+        train(*first, 6)
+        dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=path)
+        saved = dict(zip("mo", get_state_dict(*second), strict=True))
+        dcp.load(saved, checkpoint_id=path)
+        set_state_dict(*second, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+        results[f"resumed {dtype}"] = train(*second, 3)
+        results["weights"] = results[f"unbroken {dtype}"] = train(*first, 3)
+    return results | {"engine": type(next(first[0].parameters())).__name__}
+
+
+JOBS = {
+    "ddp": trainer_job,
+    "sharded": lambda folder: trainer_job(folder, True),
+    "loop": loop_job,
+    "fully_shard": fully_shard_job,
+}
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    state = PartialState(cpu=True)
+    results = {name: job(folder) for name, job in JOBS.items()}
+    if state.is_main_process:
+        torch.save({"world_size": state.num_processes, **results}, folder / f"results-{state.num_processes}.pt")
+    state.wait_for_everyone()
+    state.destroy_process_group()
