@@ -18,21 +18,35 @@ from hf_lr_extras.esm.attention import Spans, attend
 from hf_lr_extras.esm.batches import Packed
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """In fp32 on the CPU, ``F.linear`` runs on MKL, which leaves half of a recent AMD core idle. As a 1x1 convolution
+    over channels-last tokens, the same product runs on oneDNN with no copy."""
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    image = x.reshape(1, 1, *x.shape).permute(0, 3, 1, 2)
+    # The dilation changes no value; without it, a single thread would go back to MKL.
+    return F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1).reshape(len(x), -1)
+
+
+def _dense(part: Any, x: Tensor) -> Tensor:
+    return linear(x, part.dense.weight, part.dense.bias)
+
+
 def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values from one product. The queries' scale is folded into their weights."""
     attention = layer.attention.self
     heads, size = attention.num_attention_heads, attention.attention_head_size
     weight = torch.cat([attention.query.weight * size**-0.5, attention.key.weight, attention.value.weight])
     bias = torch.cat([attention.query.bias * size**-0.5, attention.key.bias, attention.value.bias])
-    q, k, v = F.linear(layer.attention.LayerNorm(hidden), weight, bias).view(-1, 3, heads, size).unbind(1)
+    q, k, v = linear(layer.attention.LayerNorm(hidden), weight, bias).view(-1, 3, heads, size).unbind(1)
     halves = (x.unflatten(-1, (2, -1)) for x in (q, k))
     q, k = (torch.addcmul(x * cos, x.flip(-2), sin).flatten(-2).to(v.dtype) for x in halves)
     return q, k, v
 
 
 def _mix(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
-    hidden = hidden + layer.attention.output.dense(attended)
-    return hidden + layer.output.dense(F.gelu(layer.intermediate.dense(layer.LayerNorm(hidden))))
+    hidden = hidden + _dense(layer.attention.output, attended)
+    return hidden + _dense(layer.output, F.gelu(_dense(layer.intermediate, layer.LayerNorm(hidden))))
 
 
 @cache
@@ -50,7 +64,8 @@ class Layout:
         self.targets = batch.targets
         angles = batch.positions[:, None, None] * frequencies
         self.cos, self.sin = torch.stack([angles.cos()] * 2, -2), torch.stack([-angles.sin(), angles.sin()], -2)
-        self.project, self.mix = (_compiled(_project), _compiled(_mix)) if compiled else (_project, _mix)
+        self.project: Callable[..., Any] = _compiled(_project) if compiled else _project
+        self.mix: Callable[..., Any] = _compiled(_mix) if compiled else _mix
 
 
 class EsmLayer(stock.EsmLayer):
@@ -88,7 +103,7 @@ class EsmForMaskedLM(stock.EsmForMaskedLM):
         return model
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Released weights keep their keys. For a new model, the "original" ones would be TensorFlow's gamma and beta."""
+        """Released weights keep their keys. A new model's "original" ones would be TensorFlow's gamma and beta."""
         super().save_pretrained(*args, **{"save_original_format": bool(self.name_or_path), **kwargs})
 
     def _rotary(self) -> Any:
