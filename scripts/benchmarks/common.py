@@ -1,7 +1,11 @@
 """Interleaved timing and the tables that the benchmarks print."""
 
 import platform
+import re
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -48,3 +52,18 @@ def table(title: str, header: list[str], rows: list[list[object]]) -> None:
     print(f"\n### {title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def watched(*command: object) -> tuple[float, list[int]]:
+    """Run ``python *command``; return its seconds and, on Linux, its private memory in bytes every 10 ms."""
+    memory, start = [], time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            memory += [int(size) * 1024 for size in re.findall(r"RssAnon:\s*(\d+)", status)]
+            time.sleep(0.01)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read())
+    return time.perf_counter() - start, memory

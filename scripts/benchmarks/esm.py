@@ -11,6 +11,7 @@ import json
 import logging
 import random
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -20,6 +21,7 @@ from common import DEVICE, SAMPLE, hardware, interleaved, spread, table
 
 from hf_lr_extras.cli import main as command
 from hf_lr_extras.esm import alphabet, loading, read_fasta
+from hf_lr_extras.esm.model import linear
 from hf_lr_extras.esm.presets import PRESETS
 
 GPU = DEVICE == "cuda"
@@ -112,12 +114,13 @@ def compare(size: str, bf16: bool, options: argparse.Namespace, extra: list[str]
     attended = sum(length**2 for length in lengths) / sum(lengths)
     flops = preset.layers * (72 * preset.width**2 + 12 * preset.width * attended)
     best = median(next(iter(speeds.values())))
-    rows = [
-        [name, f"{median(s):,.0f}", spread(s), f"{best / median(s):.2f}", f"{median(s) * flops / 1e12:.3g}"]
-        + [f"{median(s) * flops / matmul_rate:.0%}"]
-        for name, s in speeds.items()
-    ]
-    title = f"{size}, {'bf16' if bf16 else 'fp32'}, {sum(lengths):,} tokens; a large product runs at {matmul_rate / 1e12:.3g} TFLOP/s"
+    rows = []
+    for name, samples in speeds.items():
+        speed = median(samples)
+        use = [f"{speed * flops / 1e12:.3g}", f"{speed * flops / matmul_rate:.0%}"]
+        rows.append([name, f"{speed:,.0f}", spread(samples), f"{best / speed:.2f}", *use])
+    title = f"{size}, {'bf16' if bf16 else 'fp32'}, {sum(lengths):,} tokens; "
+    title += f"a large product runs at {matmul_rate / 1e12:.3g} TFLOP/s"
     table(title, ["", "tokens/s", "spread", "ours / it", "model TFLOP/s", "of the product's rate"], rows)
 
 
@@ -134,7 +137,7 @@ def main() -> None:
     for precision in options.precisions:
         side, dtype = 8192 if GPU else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
         matrix = torch.randn(side, side, dtype=dtype, device=DEVICE)
-        rate = 2 * side**3 / min(interleaved({"product": lambda m=matrix: m @ m}, 5, 3)["product"])
+        rate = 2 * side**3 / min(interleaved({"product": partial(linear, matrix, matrix, matrix[0])}, 5, 3)["product"])
         for size in options.sizes:
             compare(size, precision == "bf16", options, extra, rate)
 
