@@ -3,6 +3,7 @@
 import argparse
 import csv
 from pathlib import Path
+from typing import Any
 
 from hf_lr_extras.cli import terminal
 from hf_lr_extras.cli.flags import add_plugin_flag, run_plugins
@@ -45,16 +46,13 @@ def main(argv: list[str]) -> None:
     for file in options.output:
         if file.suffix.lower() not in (".png", ".svg", ".csv"):
             raise InputError(f"output: {file} should end in .png, .svg or .csv")
+    if rest and not rest[0].startswith("--"):
+        raise InputError(f"{rest[0]} follows no flag; files and checkpoints come before the flags")
 
     # Other training flags are passed on, to be checked for typos.
-    typed = {word[2:].partition("=")[0].replace("-", "_"): True for word in rest if word.startswith("--")}
+    typed: dict[str, Any] = {word[2:].partition("=")[0].replace("-", "_"): True for word in rest if word[:2] == "--"}
     typed |= {name: getattr(options, name) for name in FLAGS if getattr(options, name) is not None}
     names = typed.pop("lr_scheduler_type", None) or [None]
-    if stray := [word for word, before in zip(rest, ["", *rest], strict=False) if "-" not in (word[:1], before[:1])][
-        :1
-    ]:
-        if not any(word.startswith("--") for word in rest[: rest.index(stray[0])]):
-            raise InputError(f"{stray[0]} follows no flag; files and checkpoints come before the flags")
     sources = [*argv[:leading], *options.config] or [None]
     runs = [
         plan(

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from itertools import cycle
+from itertools import cycle, pairwise
 
 import plotille
 
@@ -20,13 +20,13 @@ def _shown(text: str) -> str:
 
 def _chart(runs: list[Planned]) -> list[str]:
     width = max(min(shutil.get_terminal_size().columns, 140) - _MARGIN - 2, 20)
-    lines = [(label, trace(curve, run.steps, 2 * width)) for run in runs for label, curve in run.curves.items()]
+    lines = [(label, trace(curve, run.steps, 4 * width)) for run in runs for label, curve in run.curves.items()]
     steps, top = max(run.steps for run in runs), max(rate for _, points in lines for _, rate in points) or 1.0
     # A dot on the upper or right edge would fall off the canvas.
     canvas = plotille.Canvas(width, _HEIGHT, 0, 0, steps * 1.001, top * 1.001)
     coloured, legend = sys.stdout.isatty(), []
     for (label, points), colour in zip(lines, cycle(_COLOURS)):
-        for start, end in zip(points, points[1:], strict=False):
+        for start, end in pairwise(points):
             canvas.line(*start, *end, color=colour if coloured else None)
         legend.append(plotille.color(f"── {_shown(label)}", fg=colour if coloured else None))
     marks = {0: f"{top:.3g}", _HEIGHT // 2: f"{top / 2:.3g}", _HEIGHT - 1: "0"}

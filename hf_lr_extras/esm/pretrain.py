@@ -34,8 +34,9 @@ def load_data(args: PretrainArguments) -> Data:
     sources = args.source(args.train_file, args.dataset_name), args.source(args.validation_file)
     for source in filter(None, sources):  # A missing second file should not wait for the first to be prepared.
         source.version()
-    corpus, validation = (source and prepare(source, args.corpus_cache) for source in sources)
-    order, held_out = None, validation and lowest(validation, np.arange(len(validation)), args.max_eval_samples)
+    corpus, validation = (prepare(source, args.corpus_cache) if source else None for source in sources)
+    order = None
+    held_out = lowest(validation, np.arange(len(validation)), args.max_eval_samples) if validation else None
     if corpus:
         clusters = (
             cluster_keys(corpus, Path(args.cluster_file).expanduser(), args.corpus_cache) if args.cluster_file else None
@@ -87,7 +88,7 @@ def pretrain(args: PretrainArguments) -> None:
     for event in ("logging", "eval", "save"):  # To the stock loop the whole run is one epoch.
         if getattr(args, f"{event}_strategy") == "epoch":
             steps = math.ceil(data.order.tokens_per_epoch / data.order.tokens_per_step)
-            vars(args).update({f"{event}_strategy": type(args.save_strategy)("steps"), f"{event}_steps": steps})
+            args.fill(**{f"{event}_strategy": type(args.save_strategy)("steps"), f"{event}_steps": steps})
     with folder.exclusive(output) if args.is_main_process else nullcontext():
         _train(args, config, data, data.order, output)
 

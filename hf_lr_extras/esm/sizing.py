@@ -43,9 +43,10 @@ def run_length(args: PretrainArguments, tokens_per_epoch: int) -> int:
         cause = (
             f"{preset_steps:,} steps of {args.tokens_per_step:,} tokens would pass over the data {passes:,.0f} times"
         )
+    steps = math.ceil(10 * tokens_per_epoch / tokens)
     raise InputError(
         f"{cause}. Give the run's length with --max_steps or --num_train_epochs. For ten passes over these "
-        f"{tokens_per_epoch:,} tokens: --tokens_per_step {tokens} --max_steps {math.ceil(10 * tokens_per_epoch / tokens)}"
+        f"{tokens_per_epoch:,} tokens: --tokens_per_step {tokens} --max_steps {steps}"
     )
 
 

@@ -42,7 +42,7 @@ def lowest(corpus: Corpus, members: np.ndarray, count: int | None) -> Proteins:
 def split(
     corpus: Corpus, clusters: np.ndarray | None, validation: Corpus | None, share: float
 ) -> tuple[Proteins, np.ndarray]:
-    """The proteins that train, and without ``validation``, one held-out protein for each held-out sequence or cluster."""
+    """The proteins that train, and without ``validation``, one protein for each held-out sequence or cluster."""
     hashes = corpus.hashes()
     keys = hashes if clusters is None else clusters
     held_out = np.empty(0, np.int64)

@@ -6,8 +6,8 @@ int16 *remainder* keeps what is left. Whatever the remainder, the pair rounds ba
 user overwrites stays as written.
 
 **8-bit moments.** Each block of ``BLOCK`` values has an fp32 scale, its largest magnitude. The first moment is kept
-as ``127 (m/scale)**(1/2)`` and the second as ``255 (v/scale)**(1/4)``, which spends the levels on small values. Both are
-rounded stochastically, because an update often moves a moment by less than one level.
+as ``127 (m/scale)**(1/2)`` and the second as ``255 (v/scale)**(1/4)``, which spends the levels on small values. Both
+are rounded stochastically, because an update often moves a moment by less than one level.
 """
 
 import torch
@@ -65,7 +65,7 @@ def _magnitude(code: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def noise_key(update: int, parameter: int) -> int:
-    """Where a parameter's noise starts. It depends on nothing else, so it is the same on every rank and after a resume."""
+    """Where a parameter's noise starts. It depends on nothing else, so every rank and a resumed run agree."""
     return (update * 0x9E3779B97F4A7C15 + parameter * 0xD1B54A32D192ED03) >> 32 & _WORD
 
 
@@ -95,7 +95,7 @@ def decode_moments(first: Tensor, second: Tensor, scales: Tensor) -> tuple[Tenso
 
 
 def encode_moments(m: Tensor, v: Tensor, m_noise: Tensor | float, v_noise: Tensor | float) -> tuple[Tensor, ...]:
-    """The codes and scales of flat fp32 moments. A second moment never rounds to 0, where it would divide by ``eps``."""
+    """The codes and scales of flat fp32 moments. A second moment never rounds to 0, which would leave only ``eps``."""
     (m_share, m_scales), (v_share, v_scales) = _shares(m.abs()), _shares(v)
     first = (m_share.sqrt() * FIRST_LEVELS + m_noise).floor().copysign(m)
     second = (v_share.sqrt().sqrt() * SECOND_LEVELS + v_noise).floor().maximum((v > 0).float())

@@ -81,7 +81,7 @@ class RAdam(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Make one update. It is refused before anything changes if a gradient is sparse."""
         loss = None
         if closure is not None:

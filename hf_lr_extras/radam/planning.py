@@ -49,7 +49,7 @@ class Planner:
         self._checked: dict[int, _Checked] = {}
 
     def plan(self, group: dict[str, Any], all_states: Any, first_index: int, grad_factor: Tensor | None) -> Plan:
-        """On a GPU this loop, not the kernel, bounds a small model's step, so it asks each tensor as little as it can."""
+        """On a GPU this loop, not the kernel, bounds a small model's step, so it asks little of each tensor."""
         params, states, irregular, bits = [], [], [], group["state_bits"]
         batches: dict[tuple[str, int], Batch] = {}
         for index, param in enumerate(group["params"], first_index):

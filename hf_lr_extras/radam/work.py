@@ -7,7 +7,6 @@ from torch import Tensor
 
 from hf_lr_extras.radam.coefficients import Coefficients
 
-
 Piece = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, int]
 """A weight or part of one, its gradient, its two moments, its extra tensor and its noise key.
 

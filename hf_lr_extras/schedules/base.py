@@ -73,7 +73,7 @@ class Schedule(Settings):
         return filled
 
     def with_warmup(self, flag: int | Span, run: Run | None) -> Self:
-        """Take the warm-up from the ``warmup_steps`` flag. Lengths in different units are compared once there is a run."""
+        """Take the warm-up from the ``warmup_steps`` flag. Unlike units are compared once there is a run."""
         own = self.warmup_steps
         if own is None:
             return self.parse({**dict(self), "warmup_steps": flag}, self.name)

@@ -78,7 +78,7 @@ class Sequence(Schedule):
         return phase.schedule.respell(dict.fromkeys(phase.carried, rate))
 
     def resolve(self, run: Run) -> Schedule:
-        lengths = [p.length and run.to_steps(p.length, "length") for p in self.phases]
+        lengths = [run.to_steps(p.length, "length") if p.length else None for p in self.phases]
         rest = None if run.horizon is None else run.horizon - sum(filter(None, lengths))
         if rest is None or rest < 1:
             if None in lengths[:-1]:

@@ -63,7 +63,11 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     # The values that we filled in. As a field, it survives pickling, to_dict() and dataclasses.replace().
     flags_not_given: dict | str | None = flag(argparse.SUPPRESS)
 
-    steps_per_epoch = None  # The Trainer sets it once it has the data.
+    if TYPE_CHECKING:  # Annotations here would make fields of them.
+        lr_scheduler_kwargs: Any = None
+        steps_per_epoch: float | None = None
+    else:
+        steps_per_epoch = None  # The Trainer sets it once it has the data.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -95,6 +99,10 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         filled = self.flags_not_given
         super().__post_init__()
         self.__dict__.update(ours, flags_not_given=filled)
+
+    def fill(self, **values: Any) -> None:
+        """Set fields without their counting as given."""
+        self.__dict__.update(values)
 
     def _read_as_typed(self) -> None:
         """Make numbers of the strings that YAML leaves, and put defaults in place of ``null``."""
@@ -178,7 +186,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
 
 
 def _plain(value: Any) -> Any:
-    return value.value if isinstance(value, (Name, *_ENUMS.values())) else value
+    return value.value if isinstance(value, Name | OptimizerNames | SchedulerType) else value
 
 
 def flags_of(args: Any) -> tuple[dict[str, Any], dict[str, Any]]:

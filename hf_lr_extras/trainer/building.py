@@ -28,6 +28,10 @@ def optimizer_class_and_settings(recipe: Recipe, model: nn.Module | None) -> tup
     return _CLASSES.get(recipe.flags.optim, RAdam), settings
 
 
+def _unscaled_rates(optimizer: Optimizer) -> list[float]:
+    return [g[groups.KEY]["unscaled_lr"] if groups.KEY in g else initial_rate(g) for g in optimizer.param_groups]
+
+
 def build_scheduler(recipe: Recipe, optimizer: Optimizer, run: Run, stock: Any) -> Any:
     """The scheduler for ``optimizer``. ``stock`` is the one that transformers built, if the recipe names one of its."""
     about = [group.get(groups.KEY, {}) for group in optimizer.param_groups]
@@ -39,10 +43,7 @@ def build_scheduler(recipe: Recipe, optimizer: Optimizer, run: Run, stock: Any) 
             group.setdefault("initial_lr", group["lr"])
         return stock
 
-    unscaled = [
-        a.get("unscaled_lr", initial_rate(group)) for a, group in zip(about, optimizer.param_groups, strict=True)
-    ]
-    peak, ratios = peak_and_ratios(unscaled)
+    peak, ratios = peak_and_ratios(_unscaled_rates(optimizer))
     run = replace(run, peak_lr=peak)
     scales = [ratio * a.get("factor", 1.0) for ratio, a in zip(ratios, about, strict=True)]
     curves: list[Any] = [recipe.resolve(run)] * len(scales) if stock is None else list(stock.lr_lambdas)
@@ -56,9 +57,8 @@ def build_scheduler(recipe: Recipe, optimizer: Optimizer, run: Run, stock: Any) 
 
 def announce(recipe: Recipe, optimizer: Optimizer, run: Run, stock_warmup: int) -> str:
     """Log and return the resolved schedule in one line, and warn where the run is too short."""
+    run = replace(run, peak_lr=max(_unscaled_rates(optimizer)))
     assert run.steps is not None
-    unscaled = [g[groups.KEY]["unscaled_lr"] if groups.KEY in g else initial_rate(g) for g in optimizer.param_groups]
-    run = replace(run, peak_lr=max(unscaled))
     if recipe.schedule is None:
         settings = {"peak_lr": run.peak_lr, "warmup_steps": stock_warmup, **recipe.stock_settings()}
         text = f"{recipe.flags.lr_scheduler_type}({', '.join(f'{k}={v}' for k, v in settings.items())})"

@@ -104,7 +104,7 @@ def discard(folder: Path) -> None:
 
 
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
-    """After ``newest`` is whole, clear away interrupted saves and keep ``limit`` checkpoints, it and the best among them."""
+    """Clear away interrupted saves and keep ``limit`` checkpoints, among them the best and the whole ``newest``."""
     for trash in newest.parent.glob(_TRASH + "*"):
         shutil.rmtree(trash, ignore_errors=True)
     discard(newest.with_name(_SET_ASIDE + newest.name))

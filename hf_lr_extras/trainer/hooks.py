@@ -36,6 +36,8 @@ def changed(target: Any, **values: Any) -> Iterator[None]:
 class Hooks(_Stock):  # type: ignore[misc, valid-type]
     """The half of ``TrainerMixin`` that reaches into the training loop."""
 
+    control: Any
+    optimizer: Any
     preemption: Preemption | None = None
     collator: replay.ReplayCollator | None = None
     grouping: str | None = None
@@ -53,7 +55,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     def _hp_search_setup(self, trial: Any) -> None:
         if trial is not None and isinstance(self.args, ArgumentsMixin):
             # A trial's value is cast to the type of the old one, and the stock enums would refuse our names.
-            vars(self.args).update({k: Name(getattr(self.args, k).value) for k in ("optim", "lr_scheduler_type")})
+            self.args.fill(**{k: Name(getattr(self.args, k).value) for k in ("optim", "lr_scheduler_type")})
         super()._hp_search_setup(trial)
 
     # Clipping, and updates that must not be made.

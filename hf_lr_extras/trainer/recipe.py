@@ -184,7 +184,8 @@ def _optimizer(
         for source, value in present(rate_claims).items():
             if source != "optimizer_config" and value not in own:
                 raise InputError(
-                    f"{source} is {value}, but the schedule's own peak_lr (its highest rate) is {max(own)}; give only one"
+                    f"{source} is {value}, but the schedule's own peak_lr (its highest rate) is {max(own)}; "
+                    "give only one"
                 )
         rate = max(own)
     elif (rate := _agree("the rate", rate_claims)) is None:

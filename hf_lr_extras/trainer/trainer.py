@@ -24,7 +24,7 @@ from hf_lr_extras.trainer.replay import ReplayCollator
 
 
 class TrainerMixin(Hooks):
-    """Adds our optimizers, schedules and safe checkpoints to any subclass of ``transformers.Trainer``. List it first."""
+    """Adds our optimizers, schedules and safe checkpoints to a subclass of ``transformers.Trainer``. List it first."""
 
     seconds_between_saves = math.inf
     steps_per_epoch: float | None = None
@@ -98,6 +98,7 @@ class TrainerMixin(Hooks):
         if self.lr_scheduler is not None:
             return self.lr_scheduler
         recipe, optimizer = recipe_of(self.args), optimizer or self.optimizer
+        assert optimizer is not None
         run = Run(recipe.flags.learning_rate, num_training_steps, self.steps_per_epoch, recipe.flags.tokens_per_step)
         if isinstance(self.args, ArgumentsMixin):
             self.args.steps_per_epoch = self.steps_per_epoch

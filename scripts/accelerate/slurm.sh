@@ -15,7 +15,8 @@ MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=29500 WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE
 
 # One task for each GPU, with no launcher in between: torchrun kills its workers 30 seconds after SIGTERM,
-# which is too soon for a large save. To shard, add: --fsdp true --fsdp_config '{"version": 2}'
+# which is too soon for a large save. To shard, add:
+#   --fsdp --fsdp_config '{"state_dict_type": "SHARDED_STATE_DICT"}'
 status=0
 # shellcheck disable=SC2016
 srun bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python -m hf_lr_extras.esm "$@"' pretrain "$@" || status=$?

@@ -139,7 +139,7 @@ def test_continuing_and_evaluating_saved_weights(run, tmp_path):
     losses = [read_json(folder, "eval_results.json")["eval_loss"] for folder in (first, scored)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
     assert_same(first, run("continued", learning_rate=0, **flags))
-    with pytest.raises(SystemExit, match="comes with no length.*--max_steps"):
+    with pytest.raises(SystemExit, match=r"comes with no length.*--max_steps"):
         run("unbounded", max_steps=None, **flags)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hf_lr_extras import get_scheduler
 from hf_lr_extras.schedules import Run, make_schedule
 from hf_lr_extras.schedules.plot import trace
-from tests.helpers import read_json, ROOT
+from tests.helpers import ROOT, read_json
 
 
 def curve(name, steps=None, peak=1.0, **settings):
