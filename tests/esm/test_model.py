@@ -70,7 +70,11 @@ def test_logits_loss_and_every_gradient_match_the_stock_model(build, recompute, 
     if recompute:
         ours.gradient_checkpointing_enable()
     assert packs_exactly(ours.config)
-    assert max(errors(packed_results(ours, batch), stock_results(stock, batch))) < 3e-5
+    wide = [copy.deepcopy(model).double() for model in (ours, stock)]
+    # The released weights amplify fp32's rounding; in fp64 only that of the fp32 rotary angles is left.
+    most = 3e-5 if build is random_model else 1e-4
+    assert max(errors(packed_results(ours, batch), stock_results(stock, batch))) < most
+    assert max(errors(packed_results(wide[0], batch), stock_results(wide[1], batch))) < 1e-5
 
 
 @pytest.mark.parametrize("compiled", [False, True])
