@@ -40,7 +40,7 @@ def schedulers() -> None:
 
 
 def trainers(width: int, steps: int, rounds: int) -> list[object]:
-    config = transformers.GPT2Config(256, 64, width, 4, 4, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(vocab_size=256, n_embd=width, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(256, (8 * steps, 64))]
 

@@ -1,0 +1,102 @@
+"""The examples of the docs, run as written. Only the size of a pretraining run is cut down."""
+
+import gzip
+import re
+import shlex
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_lr_extras.cli import main
+from hf_lr_extras.cli.planned import plan, read_source
+from hf_lr_extras.schedules import SCHEDULES
+from tests.helpers import ROOT, examples, read_json, tiny_model, write_fasta
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL = ["--max_length=32", "--tokens_per_step=256", "--use_cpu", "--disable_tqdm"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == ["hf-lr-extras"]]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    """The files that the examples name. A YAML block's first line is its name."""
+    monkeypatch.chdir(tmp_path)
+    for block in (block for page in PAGES for block in blocks(page, "yaml")):
+        Path(block.split()[1]).write_text(block)
+    write_fasta(Path("test.fasta"), 12)
+    Path("proteins.fasta.gz").write_bytes(gzip.compress(Path("test.fasta").read_bytes()))
+    Path("clusters.tsv").write_text("".join(f"p{index // 2 * 2}\tp{index}\n" for index in range(12)))
+    ours = set(SCHEDULES)
+    yield
+    for name in set(SCHEDULES) - ours:
+        del SCHEDULES[name]
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples_train_the_model(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    vars(module).update(model=tiny_model(), data=examples(), loader=torch.utils.data.DataLoader(examples(), 4))
+    for block in blocks(page, "python"):
+        exec(block, vars(module))
+    if page.name == "esm2.md":
+        assert module.longest == max(map(len, write_fasta(Path("test.fasta"), 12)))
+    else:
+        assert not torch.equal(next(module.model.parameters()).cpu(), next(tiny_model().parameters()))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        pytest.param(words, marks=[pytest.mark.hub] * ("--model_name_or_path" in words), id=f"{page.name} {words[0]}")
+        for page in PAGES
+        for words in commands(page)
+    ],
+)
+def test_commands(words, capsys):
+    if words[0] == "preview":
+        main(words)
+        assert "last update" in capsys.readouterr().out
+    else:
+        main([*words, *SMALL, *["--max_steps=2"] * ("--train_file" in words)])
+        output = Path(words[words.index("--output_dir") + 1])
+        assert read_json(output, "eval_results.json")["eval_targets"] > 0
+        assert (output / "model.safetensors").exists() == ("--train_file" in words)
+
+
+@pytest.mark.parametrize(
+    ("file", "rates"),
+    [
+        ("hold.yaml", {0: 0, 1000: 2e-4, 2000: 4e-4, 90_000: 4e-4, 95_000: 2e-4, 100_000: 0}),
+        ("branch.yaml", {1000: 2e-4, 50_000: 4e-4, 52_500: 2e-4, 55_000: 0}),
+        ("rewarm.yaml", {10_000: 4e-4, 55_000: 2.2e-4, 100_000: 4e-5, 100_500: 1.2e-4, 105_000: 2e-4, 150_000: 2e-5}),
+        ("saprot.yaml", {1000: 2e-4, 500_000: 4e-4, 2_750_000: 2.2e-4, 5_000_000: 4e-5}),
+        ("bionemo.yaml", {2000: 4e-4, 226_000: 2.2e-4, 450_000: 4e-5, 499_999: 4e-5}),
+        ("optimizer.yaml", {500: 5e-4, 25_500: 5.05e-4, 50_000: 1e-5}),
+        ("parts.yaml", {0: 1e-4, 500: 5e-5}),
+    ],
+)
+def test_recipes_give_the_rates_that_they_describe(file, rates):
+    curve = next(iter(plan(read_source(file), {}, None).curves.values()))
+    assert {step: curve(step) for step in rates} == pytest.approx(rates, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall("^#+ (.*)", file.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-").lower() for title in titles]

@@ -1,0 +1,78 @@
+"""Files that released versions saved. ``save`` wrote those in ``tests/data/v1``; they must never be written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hf_lr_extras.esm import folder
+from hf_lr_extras.esm.batches import Packer, TrainingSteps
+from hf_lr_extras.esm.corpus import Corpus, prepare
+from hf_lr_extras.esm.order import Order
+from hf_lr_extras.esm.sources import Source
+from hf_lr_extras.esm.split import split
+from hf_lr_extras.scheduler import unwrap
+from tests.helpers import ROOT, make_trainer, read_json, tiny_model, write_fasta
+
+SAVED = ROOT / "tests" / "data" / "v1"
+
+
+def trainer_for(output, optim, **flags):
+    model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1).bfloat16()
+    flags |= {"optim": optim, "lr_scheduler_type": "warmup_linear", "learning_rate": 0.01, "lr_groups": {"cls": 2}}
+    return make_trainer(output, model, **flags)
+
+
+def fifth_step(corpus):
+    proteins = split(corpus, None, None, 0.2)[0]
+    batch = TrainingSteps(Order(proteins, 32, 64, 0), Packer(32, 128), 9)[5]["batches"][0]
+    return {"data": proteins.digest()}, [batch.input_ids.tolist(), batch.labels.tolist()]
+
+
+def save(target, scratch):
+    for optim in ("radam", "radam_8bit"):
+        trainer_for(scratch / optim, optim, save_strategy="steps", save_steps=7).train()
+        shutil.copytree(scratch / optim / "checkpoint-7", target / optim, ignore=shutil.ignore_patterns("*.bin"))
+    write_fasta(scratch / "a.fasta", 10)
+    corpus = prepare(Source((scratch / "a.fasta",)), scratch)
+    shutil.copy(corpus.path, target / "corpus.arrow")
+    identity, step = fifth_step(corpus)
+    folder.claim(target, identity)
+    (target / "step.json").write_text(json.dumps(step))
+
+
+@pytest.mark.parametrize("optim", ["radam", "radam_8bit"])
+def test_a_checkpoint_opens_whole_and_continues(tmp_path, optim):
+    trainer, seen = trainer_for(tmp_path, optim), {}
+
+    def look(*_, **__):
+        seen["weights"] = {key: value.clone() for key, value in trainer.model.state_dict().items()}
+        state = unwrap(trainer.optimizer).state_dict()["state"]
+        saved = torch.load(SAVED / optim / "optimizer.pt")["state"]
+        torch.testing.assert_close(state, saved, rtol=0, atol=0)
+
+    trainer.rates.on_train_begin = look
+    trainer.train(str(SAVED / optim))
+    assert trainer.rates.first == pytest.approx([0.003, 0.002, 0.001])
+    for key, weight in load_file(SAVED / optim / "model.safetensors").items():
+        assert torch.equal(seen["weights"][key.replace("gamma", "weight").replace("beta", "bias")], weight)
+
+
+def test_a_corpus_opens_and_gives_its_run_the_same_steps(tmp_path):
+    corpus = Corpus(SAVED / "corpus.arrow")
+    assert [corpus.sequence(index).tobytes().decode() for index in range(10)] == write_fasta(tmp_path / "a", 10)
+    identity, step = fifth_step(corpus)
+    assert step == read_json(SAVED, "step.json")
+    shutil.copy(SAVED / folder.RUN, tmp_path)
+    Path(tmp_path, "config.json").touch()
+    folder.check_same_run(tmp_path, identity)
+
+
+def test_a_later_version_is_refused(tmp_path):
+    later = shutil.copytree(SAVED / "radam", tmp_path / "later")
+    (later / "hf_lr_extras.json").write_text('{"format_version": 999}')
+    with pytest.raises(ValueError, match="saved by a later hf-lr-extras"):
+        trainer_for(tmp_path, "radam").train(str(later))
