@@ -3,11 +3,12 @@ import math
 import pytest
 
 from hf_lr_extras.esm.loading import build_tokenizer
-from scripts.train_lm import main
 from tests.helpers import read_json, tiny_model, write_fasta
 
 
 def train(tmp_path, model, text, *flags):
+    from scripts.train_lm import main
+
     (tmp_path / "text.txt").write_text(text)
     paths = [f"--model_name_or_path={model}", f"--train_file={tmp_path}/text.txt", f"--output_dir={tmp_path}/out"]
     schedule = ["--optim=radam", "--lr_scheduler_type=tanh_restarts", '--lr_scheduler_kwargs={"cycle_steps": 2}']

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hf_lr_extras.esm import alphabet
@@ -33,6 +34,22 @@ class Packed:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved: dict[str, Any] = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
         return replace(self, **moved)
+
+    def owners(self) -> Tensor:
+        """The protein that each token belongs to."""
+        return (self.positions == 0).cumsum(0) - 1
+
+    def filled(self, tokens: int, targets: int) -> "Packed":
+        """With one more, meaningless protein, which brings the tokens and the targets to a multiple of these."""
+        size, count = tokens - len(self.input_ids) % tokens, targets - len(self.targets) % targets
+        return Packed(
+            input_ids=F.pad(self.input_ids, (0, size), value=alphabet.PAD),
+            positions=torch.cat([self.positions, torch.arange(size)]),
+            targets=F.pad(self.targets, (0, count), value=len(self.input_ids)),
+            labels=F.pad(self.labels, (0, count), value=alphabet.IGNORED),
+            lengths=[*self.lengths, size],
+            target_counts=[*self.target_counts, count],
+        )
 
 
 def deal(lengths: np.ndarray, ranks: int, tokens_per_batch: int) -> list[np.ndarray]:

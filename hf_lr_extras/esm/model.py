@@ -121,22 +121,25 @@ class EsmForMaskedLM(stock.EsmForMaskedLM):
     def forward(self, *args: Any, packed: Packed | None = None, **kwargs: Any) -> Any:
         if packed is None:
             return super().forward(*args, **kwargs)
-        owners = (packed.positions == 0).cumsum(0) - 1
         if not packs_exactly(self.config):
+            owners = packed.owners()
             padded = packed.input_ids.new_full((len(packed.lengths), max(packed.lengths)), alphabet.PAD)
             padded[owners, packed.positions] = packed.input_ids
             logits = super().forward(padded, attention_mask=padded != alphabet.PAD).logits
             return logits[owners[packed.targets], packed.positions[packed.targets]]
 
+        wanted = len(packed.targets)
+        if packed.input_ids.is_cpu:  # oneDNN builds and keeps a kernel for every shape, which fragments the heap.
+            packed = packed.filled(tokens=64, targets=32)
         layout = Layout(packed, self._rotary().inv_freq.float(), self.compile_layers)
         hidden = self.esm.embeddings.word_embeddings(packed.input_ids)
         if self.config.token_dropout:  # Masks are zeroed, and each protein is rescaled by its own share of them.
             kept = packed.input_ids != alphabet.MASK
             running = F.pad(kept.cumsum(0), (1, 0))
             kept_share = running[layout.tokens.bounds].diff() / layout.tokens.bounds.diff()
-            scale = kept * (1 - alphabet.TARGET_SHARE * alphabet.MASKED) / kept_share[owners]
+            scale = kept * (1 - alphabet.TARGET_SHARE * alphabet.MASKED) / kept_share[packed.owners()]
             hidden = (hidden * scale[:, None]).to(hidden.dtype)
         layers: nn.ModuleList = self.esm.encoder.layer
         for layer in layers:
             hidden = layer(hidden, layout=layout, last=layer is layers[-1])
-        return self.lm_head(self.esm.encoder.emb_layer_norm_after(hidden))
+        return self.lm_head(self.esm.encoder.emb_layer_norm_after(hidden))[:wanted]

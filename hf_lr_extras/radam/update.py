@@ -25,8 +25,8 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _update_chunk(batch: Batch, piece: Piece, start: int) -> None:
-    span, (extra, key) = slice(start, start + CHUNK), piece[4:]
+def _update_chunk(batch: Batch, piece: Piece, span: slice) -> None:
+    start, (extra, key) = span.start, piece[4:]
     weight, grad, first, second = (_flat(tensor)[span] for tensor in piece[:4])
     m, v, remainder, weight_noise = first, second, None, None
     if extra is not None and batch.bits == 8:
@@ -51,9 +51,11 @@ def _update_chunk(batch: Batch, piece: Piece, start: int) -> None:
 
 
 def run(batch: Batch) -> None:
+    # A CPU wants chunks that fit its cache, an accelerator few launches. 8-bit state has the larger temporaries.
+    size = CHUNK if batch.device.type == "cpu" or batch.bits == 8 else 8 * CHUNK
     for piece in batch.pieces:
-        for start in range(0, piece[0].numel(), CHUNK):
-            _update_chunk(batch, piece, start)
+        for start in range(0, piece[0].numel(), size):
+            _update_chunk(batch, piece, slice(start, start + size))
 
 
 def squared_norm(grads: list[Tensor]) -> Tensor:

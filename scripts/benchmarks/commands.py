@@ -12,9 +12,10 @@ from common import SAMPLE, hardware, interleaved, spread, table, watched
 CONFIGS = Path(__file__).parents[1] / "accelerate"
 COMMAND, LAUNCH = ["-m", "hf_lr_extras"], ["-m", "accelerate.commands.launch"]
 RESTARTS = ["--lr_scheduler_type=tanh_restarts", '--lr_scheduler_kwargs={"cycle_steps": 100}', "--max_steps=5M"]
+THREADS = f"--num_cpu_threads_per_process={os.cpu_count()}"
 LAUNCHERS = {
     "command": [*COMMAND, "pretrain"],
-    "accelerate launch": [*LAUNCH, f"--config_file={CONFIGS}/one_device.yaml", "-m", "hf_lr_extras.esm"],
+    "accelerate launch": [*LAUNCH, f"--config_file={CONFIGS}/one_device.yaml", THREADS, "-m", "hf_lr_extras.esm"],
     "two processes": [*LAUNCH, f"--config_file={CONFIGS}/cpu_processes.yaml", "-m", "hf_lr_extras.esm"],
 }
 

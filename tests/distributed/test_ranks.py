@@ -94,6 +94,12 @@ def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path,
     assert_agree(tmp_path / "down", tmp_path / "one", 1, "EsmForMaskedLM")
 
 
+def test_compiled_layers_under_ddp_which_splits_their_graphs_by_bucket(tmp_path, flags):
+    main(["pretrain", *flags("one")])
+    on_cpu(2, "-m", "hf_lr_extras.esm", *flags("two", torch_compile=True, ddp_bucket_cap_mb=0))
+    assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
+
+
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
 def test_pretraining_under_deepspeed_equals_one_rank_and_resumes_exactly(tmp_path, flags):
     def run(output):
