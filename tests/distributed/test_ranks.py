@@ -95,8 +95,9 @@ def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path,
 
 
 def test_compiled_layers_under_ddp_which_splits_their_graphs_by_bucket(tmp_path, flags):
-    main(["pretrain", *flags("one")])
-    on_cpu(2, "-m", "hf_lr_extras.esm", *flags("two", torch_compile=True, ddp_bucket_cap_mb=0))
+    size = {"model_size": "8M", "max_steps": 2, "save_strategy": "no", "ddp_bucket_cap_mb": 1}
+    main(["pretrain", *flags("one", **size)])
+    on_cpu(2, "-m", "hf_lr_extras.esm", *flags("two", torch_compile=True, **size))
     assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
 
 
