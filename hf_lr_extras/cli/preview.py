@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ def main(argv: list[str]) -> None:
         for source in sources
         for name in names
     ]
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # A pipe's own may lack the chart's dots.
     print(terminal.render(runs))
     for file in options.output:
         try:

@@ -10,15 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from hf_lr_extras.esm.cleaning import Record, cleaned
-from hf_lr_extras.esm.fasta import fasta_records
+from hf_lr_extras.esm.fasta import fasta_records, open_text
 from hf_lr_extras.settings import InputError, unknown
 
 _TEXT_CELLS = {"na_filter": False, "encoding": "utf-8-sig", "encoding_errors": "replace", "skipinitialspace": True}
-_TABLES: dict[str, tuple[str, dict[str, Any]]] = {
-    ".parquet": ("parquet", {}),
-    ".csv": ("csv", _TEXT_CELLS),
-    ".tsv": ("csv", {**_TEXT_CELLS, "sep": "\t"}),
-}
+_TABLES = {".parquet": "parquet", ".csv": "csv", ".tsv": "csv"}
 _SEQUENCE_COLUMNS = ("sequence", "sequences", "seq", "text")
 _ID_COLUMNS = ("id", "accession", "entry", "name")
 
@@ -66,7 +62,8 @@ class Source:
                 # A link with a plain name, because datasets would read [, * and ? in the real one as a pattern.
                 link = Path(cache, "table" + "".join(path.suffixes[-2:]))
                 os.symlink(path.resolve(), link)
-                dataset = _load(str(path), table[0], data_files=str(link), cache_dir=cache, **table[1])
+                options = {**_TEXT_CELLS, "sep": _separator(path)} if table == "csv" else {}
+                dataset = _load(str(path), table, data_files=str(link), cache_dir=cache, **options)
                 yield from self._rows(dataset, str(path))
 
     def _rows(self, dataset: Any, source: str) -> Iterator[Record]:
@@ -75,7 +72,7 @@ class Source:
         sequence = next((columns[name] for name in wanted if name in columns), None)
         if sequence is None:
             error = unknown("column", wanted[0], dataset.column_names)
-            raise InputError(f"{source}: {error} Name it with --sequence_column. A .csv needs commas, a .tsv tabs")
+            raise InputError(f"{source}: {error} Name it with --sequence_column. The header must be the first line")
         identifier = next((columns[name] for name in _ID_COLUMNS if name in columns), None)
 
         def records() -> Iterator[tuple[str, str]]:
@@ -88,6 +85,15 @@ class Source:
                 row += len(table)
 
         return cleaned(records(), source, Counter(), self.allow_nucleotides)
+
+
+def _separator(path: Path) -> str:
+    """Spreadsheets save a .csv with commas, semicolons or tabs, by the user's region."""
+    with open_text(path) as file:
+        header = next((line for line in file if line.strip()), "")
+        if not any(line.strip() for line in file):
+            raise InputError(f"{path} has no sequences: there is no row under a header")
+    return max("\t,;", key=header.count)
 
 
 def _load(source: str, name: str | None, **options: Any) -> Any:

@@ -74,6 +74,7 @@ def parquet(**columns):
     ("suffix", "content", "options"),
     [
         (".csv", "\ufeffid, Sequence\r\n1, mkt*\r\n\r\n2,\r\n3,NAN\r\n", {}),
+        (".csv", 'name;sequence\n"a, b; c";MKT\nd;NAN\n', {}),
         (".csv.gz", gzip.compress(b"sequence\nMKT\nNAN\n"), {}),
         (".tsv", "Entry\tProtein names\tSequence\nP1\ta, b\tMKT\nP2\tc\tNAN\n", {}),
         (".parquet", parquet(aa=["MKT", None, "NAN"]), {"sequence_column": "aa"}),
@@ -96,7 +97,7 @@ def test_a_dataset_by_name(tmp_path, monkeypatch):
     [
         (".csv", "id,sequense\n1,MKT\n", "Did you mean 'sequense'.*--sequence_column"),
         (".csv", "id,sequence\nP7,MK!\n", "record 'P7': '!' is not a residue"),
-        (".csv", "", "cannot read"),
+        (".csv", "id,sequence\n", "has no sequences"),
         (".parquet", parquet(sequence=["MKT"])[:-20], "cannot read"),
     ],
 )
