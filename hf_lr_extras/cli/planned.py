@@ -1,6 +1,7 @@
 """The curves that a set of training flags will give, worked out without a model or data."""
 
 import difflib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -9,14 +10,17 @@ from typing import Any
 
 from hf_lr_extras.esm import presets
 from hf_lr_extras.radam.coefficients import rectification
-from hf_lr_extras.schedules import Run
+from hf_lr_extras.schedules import SCHEDULES, Run
 from hf_lr_extras.schedules.lengths import parse_length
 from hf_lr_extras.schedules.plot import Curve, Scaled
+from hf_lr_extras.schedules.spellings import SPELLINGS
 from hf_lr_extras.settings import InputError, number, read_mapping, unknown
 from hf_lr_extras.trainer import advice, checkpoints
+from hf_lr_extras.trainer.optimizer_options import BY_FILE
 from hf_lr_extras.trainer.recipe import STOCK_DEFAULTS, Flags, Recipe
 
 FLAGS = (*Flags.model_fields, "max_steps", "num_train_epochs", "steps_per_epoch", "model_size")
+_SEQUENCE_FILE = re.compile(r"\.(fasta|faa?|fas|a[23]m)\b", re.IGNORECASE)
 
 
 @dataclass
@@ -43,22 +47,49 @@ def read_source(path: str | None) -> Source:
         return Source()
     if not Path(path).is_dir():
         flags = read_mapping(path)
-        return Source({"optimizer_config": flags} if flags.keys() & {"adam", "sgd", "adagrad", "radam"} else flags)
+        if flags.keys() & BY_FILE.keys():
+            return Source({"optimizer_config": flags})
+        if not (flags.keys() & set(FLAGS) or _for_pretraining(flags)):
+            raise InputError(
+                f"{path} has no flag that bears on the rate, and no optimizer ({', '.join(BY_FILE)}), at its top "
+                f"level; there it has {', '.join(flags)}"
+            )
+        return Source(flags)
     for folder in (Path(path), *checkpoints.newest_first(Path(path))):
         if not (folder / checkpoints.UNFINISHED).exists() and (manifest := checkpoints.read_manifest(folder)):
             return Source(manifest["flags"], manifest["defaults"], manifest["position"])
     raise InputError(f"{path} holds no checkpoint saved by hf-lr-extras; for one of the stock Trainer, give its flags")
 
 
-def plan(source: Source, typed: dict[str, Any], label: str | None) -> Planned:
-    flags = source.flags | typed
-    for name in flags.keys() - set(FLAGS):
-        if name == "warmup_ratio" or difflib.get_close_matches(name, FLAGS, cutoff=0.85):
+def _for_pretraining(flags: dict[str, Any]) -> bool:
+    """Whether these are flags of ``hf-lr-extras pretrain``, which has defaults of its own."""
+    own = flags.keys() & {"model_size", "cluster_file", "validation_share", "tokens_per_batch", "sequence_column"}
+    return bool(own or _SEQUENCE_FILE.search(str(flags.get("train_file"))))
+
+
+def _unused(flags: dict[str, Any]) -> list[str]:
+    """The flags that do not bear on the rate. Those that were meant to are errors."""
+    unused = sorted(flags.keys() - set(FLAGS))
+    settings = {name for kind in SCHEDULES.values() for name in kind.model_fields}.union(*SPELLINGS.values())
+    for name in unused:
+        if name in settings:
+            raise InputError(f"{name} is not a flag but a schedule's setting; put it in lr_scheduler_kwargs")
+        if name in ("warmup_ratio", "lr", "scheduler") or difflib.get_close_matches(name, FLAGS, cutoff=0.85):
             raise unknown("flag", name, FLAGS)
+    return unused
+
+
+def plan(source: Source, typed: dict[str, Any], label: str | None, defaults_of: str | None = None) -> Planned:
+    flags = source.flags | typed
+    unused, pretraining = _unused(flags), defaults_of == "pretrain" if defaults_of else _for_pretraining(flags)
+    # A checkpoint's max_steps is only how long that run came to be. For the Trainer, a given one beats epochs.
+    if "num_train_epochs" in typed and "max_steps" not in typed and (pretraining or source.position is not None):
+        flags.pop("max_steps", None)
     given = {name: flags[name] for name in Flags.model_fields if name in flags}
     defaults, length = STOCK_DEFAULTS | source.defaults, flags.get("max_steps")
-    if "model_size" in flags or flags.keys() & {"cluster_file", "validation_share", "tokens_per_batch"}:
-        chosen = presets.preset(None if "model_name_or_path" in flags else str(flags.get("model_size", "tiny")))
+    if pretraining:
+        size = flags.get("model_size", None if "model_name_or_path" in flags else "tiny")
+        chosen = presets.preset(size and str(size))
         defaults |= presets.default_flags(chosen, given) | {"tokens_per_step": chosen.tokens_per_step}
         length = length or ("num_train_epochs" not in flags and chosen.steps) or None
     recipe = Recipe.read(given, defaults)
@@ -81,6 +112,11 @@ def plan(source: Source, typed: dict[str, Any], label: str | None) -> Planned:
     steps = run.steps or getattr(curve, "total_steps", 0) or 2 * outline[-1][0] or 1000
     if run.steps is None:
         notes.append(f"No --max_steps is given, so {steps:,} steps are drawn.")
+
+    if unused and source.position is None:  # Such flags may be those of any program.
+        owner, other = ("hf-lr-extras pretrain", "trainer") if pretraining else ("TrainingArguments", "pretrain")
+        notes.append(f"Not used for the curve: {', '.join(unused)}.")
+        notes.append(f"Flags that are not given have the defaults of {owner}; otherwise, add --defaults {other}.")
 
     curves: dict[str, Curve] = {name: curve}
     for rule in recipe.rules:
@@ -111,8 +147,6 @@ def _stock_curve(recipe: Recipe, run: Run) -> tuple[Curve, list[tuple[int, str]]
 
     warmup = recipe.stock_warmup(run)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=run.peak_lr)
-    try:
+    with recipe.building_stock_schedule():
         factor = transformers.get_scheduler(name, optimizer, warmup, run.steps, recipe.stock_settings()).lr_lambdas[0]
-    except (TypeError, ValueError) as error:
-        raise InputError(f"lr_scheduler_kwargs of {name}: {error}") from None
     return Scaled(factor, _constant(run.peak_lr)), [(0, "warm-up")] * (warmup > 0) + [(warmup, name)]

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,10 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--config", action="append", default=[], metavar="PATH", help="Or as the first arguments.")
     parser.add_argument("--output", "-o", action="append", default=[], type=Path, help="A .png, .svg or .csv to write.")
+    whose = (
+        "Whose defaults fill in for flags that are not given. Default: pretrain's for its own flags or a FASTA file."
+    )
+    parser.add_argument("--defaults", choices=["trainer", "pretrain"], help=whose)
     add_plugin_flag(parser)
     for name in FLAGS:
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -51,7 +56,8 @@ def main(argv: list[str]) -> None:
         raise InputError(f"{rest[0]} follows no flag; files and checkpoints come before the flags")
 
     # Other training flags are passed on, to be checked for typos.
-    typed: dict[str, Any] = {word[2:].partition("=")[0].replace("-", "_"): True for word in rest if word[:2] == "--"}
+    others = (re.split("[= ]", words, maxsplit=1) for words in f" {' '.join(rest)}".split(" --")[1:])
+    typed: dict[str, Any] = {name.replace("-", "_"): value for name, *value in others}
     typed |= {name: getattr(options, name) for name in FLAGS if getattr(options, name) is not None}
     names = typed.pop("lr_scheduler_type", None) or [None]
     sources = [*argv[:leading], *options.config] or [None]
@@ -60,6 +66,7 @@ def main(argv: list[str]) -> None:
             read_source(source),
             typed | ({"lr_scheduler_type": name} if name else {}),
             source if len(sources) > 1 else None,
+            options.defaults,
         )
         for source in sources
         for name in names

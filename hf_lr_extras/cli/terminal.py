@@ -51,7 +51,7 @@ def _table(run: Planned) -> list[str]:
         rows.append([label, f"{step:,}", *(f"{curve(step):.6g}" for curve in run.curves.values())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    return ["", _shown(run.title), *(f"  {line}" for line in lines), *run.notes]
+    return ["", _shown(run.title), *(f"  {line}" for line in lines), *map(_shown, run.notes)]
 
 
 def render(runs: list[Planned]) -> str:

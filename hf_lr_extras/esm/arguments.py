@@ -11,13 +11,14 @@ from huggingface_hub import constants
 
 from hf_lr_extras.esm import presets
 from hf_lr_extras.esm.sources import Source
-from hf_lr_extras.settings import InputError
+from hf_lr_extras.settings import InputError, unknown
 from hf_lr_extras.trainer.arguments import TrainingArguments, flag
 
 if TYPE_CHECKING:
     _Length = Any
 else:
-    _Length = str | None  # As typed; an int once the data is known.
+    _Length = int | str | None  # As typed; an int once the data is known.
+_METRICS = ("loss", "perplexity", "accuracy")
 _SET_BY_TOKENS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 
 
@@ -48,11 +49,18 @@ class PretrainArguments(TrainingArguments):
     num_train_epochs: float | None = flag("The length of the run in passes over the data, in place of --max_steps.")
     bf16: bool | None = flag("Compute in bf16. Default: on where a GPU supports it.")
     torch_compile: bool | None = flag("Compile the layers. Default: on with CUDA.")
+    greater_is_better: bool | None = flag("For --metric_for_best_model. Default: only for accuracy.")
     logging_steps: float = flag("Steps between log lines. Default: 50.", 50)
     eval_strategy: str | None = flag("no, steps or epoch. Default: steps. The end of a run is always evaluated.")
     eval_steps: float | None = flag("Steps between evaluations. Default: 500.", 500)
     save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", 3)
     ddp_find_unused_parameters: bool | None = flag("Passed to DDP. Default: False.", False)
+
+    alternatives = (
+        ("model_size", "model_name_or_path"),
+        ("train_file", "dataset_name"),
+        ("max_steps", "num_train_epochs"),
+    )
 
     def __post_init__(self) -> None:
         self._read_as_typed()
@@ -69,6 +77,12 @@ class PretrainArguments(TrainingArguments):
         self.ignore_data_skip = True  # Our steps are found directly.
         self.include_num_input_tokens_seen = "no"  # We count them ourselves.
         self.eval_strategy = self.eval_strategy or ("steps" if self.validation_file or self.validation_share else "no")
+
+        if self.metric_for_best_model is not None:
+            if (metric := self.metric_for_best_model.removeprefix("eval_")) not in _METRICS:
+                raise unknown("metric_for_best_model", metric, _METRICS)
+            if self.greater_is_better is None:
+                self.greater_is_better = metric == "accuracy"
 
         deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         if not torch.accelerator.is_available() and not deepspeed:
@@ -87,11 +101,7 @@ class PretrainArguments(TrainingArguments):
             )
 
     def _check(self) -> None:
-        for a, b in (
-            ("model_size", "model_name_or_path"),
-            ("train_file", "dataset_name"),
-            ("max_steps", "num_train_epochs"),
-        ):
+        for a, b in self.alternatives:
             if getattr(self, a) is not None and getattr(self, b) is not None:
                 raise InputError(f"give --{a} or --{b}, not both")
         if not (self.train_file or self.dataset_name or (self.validation_file and self.model_name_or_path)):
@@ -108,6 +118,7 @@ class PretrainArguments(TrainingArguments):
             "tokens_per_step": self.max_length,
             "tokens_per_batch": self.max_length,
             "max_eval_samples": 1,
+            "seed": 0,
         }
         for name, bound in least.items():
             if getattr(self, name) is not None and getattr(self, name) < bound:

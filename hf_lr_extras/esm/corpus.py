@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from hf_lr_extras.esm.cleaning import Record
 from hf_lr_extras.esm.sources import Source
+from hf_lr_extras.settings import InputError
 
 FORMAT_VERSION = 1
 _SCHEMA = pa.schema(
@@ -31,8 +32,12 @@ def cached(cache_dir: Path, key: Any, suffix: str, write: Callable[[IO[bytes], P
     path = cache_dir / (xxh3_128_hexdigest(json.dumps([FORMAT_VERSION, key]).encode()) + suffix)
     if path.exists():
         return path
-    cache_dir.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    try:
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise InputError(f"cache_dir: cannot write to {cache_dir}: {error.strerror}") from None
+    with lock:
         if not path.exists():
             scratch = path.with_suffix(".unfinished")
             shutil.rmtree(scratch, ignore_errors=True)

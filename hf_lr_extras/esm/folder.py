@@ -14,6 +14,7 @@ from hf_lr_extras.trainer.checkpoints import newest_first
 
 FORMAT_VERSION = 1
 RUN, TRAIN_RESULTS, EVAL_RESULTS = "run.json", "train_results.json", "eval_results.json"
+ORIGIN = "went_on_from"
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
@@ -62,7 +63,10 @@ def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
     if saved["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a later hf-lr-extras; upgrade to continue it")
     if changes := [f"{key} was {saved[key]} and is now {now}" for key, now in identity.items() if saved[key] != now]:
-        raise InputError(f"{folder} holds a different run: {'; '.join(changes)}. Choose another --output_dir")
+        hint = " (the data is the training proteins, after clusters and validation)" * (
+            saved["data"] != identity["data"]
+        )
+        raise InputError(f"{folder} holds a different run: {'; '.join(changes)}{hint}. Choose another --output_dir")
 
 
 def claim(folder: Path, identity: dict[str, Any]) -> None:

@@ -59,14 +59,16 @@ def build_trainer(args: PretrainArguments, config: Any, data: Data) -> EsmTraine
     assert args.max_length
     packer = Packer(args.max_length, sizing.tokens_per_batch(args, model), args.process_index, args.world_size)
     args.tokens_per_batch = packer.tokens_per_batch
-    return EsmTrainer(
-        model,
-        args,
-        train_dataset=data.order and TrainingSteps(data.order, packer, args.max_steps),
-        eval_dataset=data.held_out and EvaluationSteps(data.held_out, packer),
-        processing_class=loading.build_tokenizer(),
-        no_context_perplexity=data.no_context,
-    )
+    steps = {
+        "train_dataset": data.order and TrainingSteps(data.order, packer, args.max_steps),
+        "eval_dataset": data.held_out and EvaluationSteps(data.held_out, packer),
+    }
+    tokenizer = loading.build_tokenizer()
+    try:
+        EsmTrainer.get_optimizer_cls_and_kwargs(args, model)
+        return EsmTrainer(model, args, **steps, processing_class=tokenizer, no_context_perplexity=data.no_context)
+    except (ImportError, RuntimeError, ValueError) as error:  # Flags that clash, or that need another package.
+        raise InputError(str(error).strip()) from error
 
 
 def pretrain(args: PretrainArguments) -> None:
@@ -106,10 +108,10 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
             "%s is finished, at step %d, and stays as it is. A larger --max_steps continues it.", output, finished
         )
         return
-    checkpoint = _checkpoint(args, identity, output, finished)
+    checkpoint, origin = _checkpoint(args, identity, output, finished)
     PartialState().wait_for_everyone()
     if args.is_main_process:
-        folder.claim(output, identity)
+        folder.claim(output, identity | {folder.ORIGIN: origin})
 
     trainer = build_trainer(args, config, data)
     logger.info(
@@ -140,21 +142,36 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
         logger.info("Saved the model in %s.", output)
 
 
-def _checkpoint(args: PretrainArguments, identity: dict[str, Any], output: Path, finished: int) -> str | None:
-    """Where to continue from: the named checkpoint, or else the newest whole one in the output folder."""
-    named = resuming.choose_checkpoint(args.resume_from_checkpoint, output)
-    if named and (Path(named).parent / folder.RUN).exists():
-        folder.check_same_run(Path(named).parent, identity)
-    checkpoint = named or resuming.newest_whole(output)
+def _checkpoint(
+    args: PretrainArguments, identity: dict[str, Any], output: Path, finished: int
+) -> tuple[str | None, str | None]:
+    """Where to continue from, and the named checkpoint that the run went on from.
+
+    A named checkpoint counts only until the run has one of its own, so that the same command continues it.
+    """
+    request, origin = args.resume_from_checkpoint, folder.read_json(output / folder.RUN).get(folder.ORIGIN)
+    checkpoint = resuming.newest_whole(output)
+    if str(request).lower() not in ("none", "false", "true"):
+        named = Path(request).resolve()
+        if checkpoint is None or checkpoint.resolve() == named:
+            checkpoint = Path(str(resuming.choose_checkpoint(request, output)))
+            if (named.parent / folder.RUN).exists():
+                folder.check_same_run(named.parent, identity)
+        elif origin != str(named):
+            raise InputError(
+                f"going on from {request} would abandon {checkpoint}. To branch, choose another --output_dir; "
+                "to continue, leave out --resume_from_checkpoint"
+            )
+        origin = str(named)
     if checkpoint is None:
         if finished:
             raise InputError(
                 f"{output} is finished and has no checkpoint to continue from; choose another --output_dir"
             )
-        return None
-    if (step := folder.read_json(Path(checkpoint, "trainer_state.json"))["global_step"]) > args.max_steps:
+        return None, None
+    if (step := folder.read_json(checkpoint / "trainer_state.json")["global_step"]) > args.max_steps:
         raise InputError(f"max_steps is {args.max_steps}, but {checkpoint} is at step {step} already")
-    return str(checkpoint)
+    return str(checkpoint), origin
 
 
 def _evaluate(trainer: EsmTrainer, output: Path) -> dict[str, float]:

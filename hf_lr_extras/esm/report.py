@@ -9,6 +9,7 @@ from typing import Any
 from hf_lr_extras.schedules.plot import draw
 
 PLOT = "training.png"
+_OPENING = "---\nlibrary_name: transformers\npipeline_tag: fill-mask\ntags: [esm, protein]\n---\n\n"
 
 
 def plot_history(folder: Path, history: list[dict[str, Any]], no_context: float) -> None:
@@ -28,9 +29,11 @@ def write_card(folder: Path, recipe: dict[str, Any], results: dict[str, Any]) ->
     rows = "".join(
         f"| {name} | {value:,{'' if isinstance(value, int) else '.4g'}} |\n" for name, value in results.items()
     )
-    (folder / "README.md").write_text(
-        "---\nlibrary_name: transformers\npipeline_tag: fill-mask\ntags: [esm, protein]\n---\n\n"
-        "# ESM-2 protein language model\n\n"
+    card = folder / "README.md"
+    if card.exists() and not card.read_text("utf-8", "replace").startswith(_OPENING):  # It is the user's own.
+        card = folder / "model_card.md"
+    card.write_text(
+        f"{_OPENING}# ESM-2 protein language model\n\n"
         "Trained by masked language modelling with hf-lr-extras. It loads with `AutoModelForMaskedLM` and "
         "`AutoTokenizer` from transformers alone.\n\n"
         f"## Results\n\n| Measure | Value |\n|---|---|\n{rows}\n![Loss and learning rate]({PLOT})\n\n"

@@ -116,6 +116,8 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
                     value = whole(value)
                 elif isinstance(value, str) and hint in (float, float | None):
                     value = number(value)
+                elif type(value) is int and hint in (str, str | None):
+                    value = str(value)
                 elif value is False and item.name.endswith("_strategy"):
                     value = "no"
             except InputError as error:

@@ -105,7 +105,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             self.optimizer._is_overflow = self.skipped_in_a_row > 0  # Accelerate cannot see a fused optimizer skip.
         labelled = (group for group in self.optimizer.param_groups if groups.KEY in group)
         self.group_rates = {f"learning_rate/{group[groups.KEY]['label']}": float(group["lr"]) for group in labelled}
-        return super()._get_learning_rate()
+        first = self.optimizer.param_groups[0].get(groups.KEY)
+        return super()._get_learning_rate() / (first["factor"] if first and first["rule"] < 0 else 1)
 
     # Saving.
 
@@ -176,6 +177,11 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         }
 
     # Loading.
+
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(max_steps, *args, **kwargs)
+        self.state.compute_steps(self.args, max_steps)  # How often to log, evaluate and save, as given now.
+        return position
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         self._loading_from = resume_from_checkpoint

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -125,6 +125,19 @@ class Recipe:
             with contextlib.suppress(InputError):
                 settings[key] = number(value)
         return settings
+
+    @contextlib.contextmanager
+    def building_stock_schedule(self) -> Iterator[None]:
+        """Name the flag in what transformers raises, and the schedule that such settings belong to."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            settings, fitting = self.stock_settings(), []
+            for name, kind in SCHEDULES.items():
+                with contextlib.suppress(InputError):
+                    fitting += [name] if settings and kind.parse(settings, name) else []
+            hint = f". These settings fit the lr_scheduler_type {' or '.join(fitting)}" if fitting else ""
+            raise InputError(f"lr_scheduler_kwargs of {self.flags.lr_scheduler_type}: {error}{hint}") from None
 
 
 def _agree(what: str, claims: dict[str, Any]) -> Any:

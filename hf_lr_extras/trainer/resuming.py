@@ -81,7 +81,7 @@ def check_continues(folder: str, optim: str, grouping: str | None) -> None:
     if grouping and saved.get("grouping") not in (None, grouping):
         raise InputError(
             f"{folder} was saved with other parameter groups. Multipliers and schedules may change on a resume, but "
-            "not which parameters are trained or which of them lr_groups and layerwise_lr_decay put together"
+            "not which parameters are trained, how lr_groups and layerwise_lr_decay group them, or the patterns' order"
         )
 
 

@@ -102,10 +102,13 @@ class TrainerMixin(Hooks):
         run = Run(recipe.flags.learning_rate, num_training_steps, self.steps_per_epoch, recipe.flags.tokens_per_step)
         if isinstance(self.args, ArgumentsMixin):
             self.args.steps_per_epoch = self.steps_per_epoch
-        stock = super().create_scheduler(num_training_steps, optimizer) if recipe.schedule is None else None
+        stock, stock_warmup = None, self.args.get_warmup_steps(num_training_steps)
+        if recipe.schedule is None:
+            with recipe.building_stock_schedule():
+                stock = super().create_scheduler(num_training_steps, optimizer)
         self.own_scheduler(building.build_scheduler(recipe, optimizer, run, stock))
         self.group_settings = resuming.settings_of(optimizer)
-        self.schedule_text = building.announce(recipe, optimizer, run, self.args.get_warmup_steps(num_training_steps))
+        self.schedule_text = building.announce(recipe, optimizer, run, stock_warmup)
         return self.lr_scheduler
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:

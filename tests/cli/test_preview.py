@@ -72,6 +72,8 @@ def test_a_short_run_is_told(preview):
         ("--lr_scheduler_type esm", "Did you mean 'esm2'"),
         ("--learning_rat 1", "Did you mean 'learning_rate'"),
         ("--warmup_ratio 0.1", "unknown flag 'warmup_ratio'"),
+        ("--peak_lr 1e-3", "put it in lr_scheduler_kwargs"),
+        ("--lr 1e-3", "unknown flag 'lr'"),
         ("--lr_scheduler_type cosine", "needs --max_steps"),
         ("--lr_scheduler_type reduce_lr_on_plateau --max_steps 5", "follows a metric"),
         ("--lr_scheduler_type esm2 --num_train_epochs 2", "steps_per_epoch"),
@@ -84,3 +86,34 @@ def test_a_short_run_is_told(preview):
 def test_mistakes_are_plain_messages(words, message):
     with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
         main(["preview", *words.split()])
+
+
+@pytest.mark.parametrize(
+    ("words", "peak"),
+    [
+        ("--train_file a.fasta.gz", 2e-3),
+        ("--train_file=a.faa --model_name_or_path x", 1e-4),
+        ("--train_file a.csv --defaults pretrain", 2e-3),
+        ("--train_file a.csv", 5e-5),
+        ("--train_file a.fasta --defaults trainer", 5e-5),
+    ],
+)
+def test_whose_defaults_apply_is_said(preview, words, peak):
+    text, columns = preview(*words.split(), lr_scheduler_type="esm2", max_steps=100)
+    assert max(columns["lr esm2"]) == peak and "Not used for the curve: " in text
+    assert ("defaults of hf-lr-extras pretrain" in text) == (peak != 5e-5)
+
+
+def test_a_file_whose_settings_are_nested_is_refused(tmp_path, preview):
+    (tmp_path / "a.yaml").write_text("optimizer: {adam: {lr: 1}}")
+    with pytest.raises(SystemExit, match="at its top level; there it has optimizer"):
+        preview(tmp_path / "a.yaml")
+
+
+def test_more_epochs_on_a_checkpoint_give_the_rates_of_that_resume(tmp_path, preview):
+    flags = {"lr_scheduler_type": "warmup_linear", "max_steps": -1, "save_strategy": "epoch"}
+    make_trainer(tmp_path / "run", num_train_epochs=1, **flags).train()
+    rates = preview(tmp_path / "run", num_train_epochs=2)[1]["lr warmup_linear"]
+    longer = make_trainer(tmp_path / "run", num_train_epochs=2, **flags)
+    longer.train(True)
+    assert rates[5:10] == longer.rates.first and len(rates) == 11

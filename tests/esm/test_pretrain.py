@@ -167,6 +167,11 @@ def test_the_released_model_scores_about_eleven(run, device):
             {"model_size": "8M", "max_steps": None},
             r"pass over the data [\d,]+ times.*--tokens_per_step \d+ --max_steps",
         ),
+        ({"seed": -1}, "seed is -1"),
+        ({"cache_dir": __file__}, "cache_dir: cannot write"),
+        ({"save_strategy": "best"}, "metric_for_best_model"),
+        ({"metric_for_best_model": "ppl"}, "unknown metric_for_best_model 'ppl'"),
+        ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": '{"max_lr": 1}'}, "of cosine: .*max_lr.* fit .* esm2"),
         ({"max_steps": "ten"}, "max_steps: 'ten' is not a length"),
     ],
 )
@@ -180,3 +185,32 @@ def test_help_puts_our_flags_first(capsys):
         main(["pretrain", "--help"])
     text = capsys.readouterr().out
     assert text.index("example:") < text.index("--cluster_file") < text.index("--adam_beta1")
+
+
+def test_a_branch_needs_its_own_folder_and_then_continues_from_its_own_checkpoints(run, caplog):
+    start = run(save_steps=2, save_total_limit=0) / "checkpoint-2"
+    with pytest.raises(SystemExit, match=r"would abandon .*checkpoint-8"):
+        run(resume_from_checkpoint=start, max_steps=10)
+    flags = {"resume_from_checkpoint": start, "lr_scheduler_type": "warmup_linear", "save_steps": 3}
+    whole = run("whole", **flags)
+    assert sorted(path.name for path in whole.glob("checkpoint-*")) == [f"checkpoint-{step}" for step in (3, 6, 8)]
+    stopped = shutil.copytree(whole, whole.with_name("stopped"), ignore=shutil.ignore_patterns("*_results.json", "*-8"))
+    shutil.rmtree(start)
+    assert_same(run("stopped", **flags), whole)
+    assert f"Resuming from {stopped / 'checkpoint-6'}" in caplog.text
+
+
+def test_the_best_perplexity_is_the_lowest(run):
+    out = run(eval_steps=4, save_steps=4, load_best_model_at_end=True, metric_for_best_model="perplexity")
+    first, second = [
+        e["eval_perplexity"] for e in read_json(out, "trainer_state.json")["log_history"] if "eval_loss" in e
+    ][:2]
+    assert read_json(out, "eval_results.json")["eval_perplexity"] == min(first, second) < max(first, second)
+
+
+def test_a_users_readme_stays_and_a_typed_length_overrides_the_files(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "README.md").write_text("Mine")
+    (tmp_path / "run.yaml").write_text("num_train_epochs: 50\nrun_name: 2024")
+    out = run("out", str(tmp_path / "run.yaml"))
+    assert (out / "README.md").read_text() == "Mine" and '"max_steps": 8' in (out / "model_card.md").read_text()

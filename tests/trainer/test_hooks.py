@@ -16,6 +16,7 @@ OVERRIDES = {
     "_get_learning_rate": [],
     "_maybe_log_save_evaluate": ["tr_loss", "grad_norm", "model", "trial"],
     "_save_checkpoint": ["model", "trial"],
+    "_init_training_state": ["max_steps"],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_best_model": [],
     "_issue_warnings_after_load": ["load_result"],

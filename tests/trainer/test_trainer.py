@@ -250,3 +250,11 @@ def test_lone_processes_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="train alone"):
         trainer.train()
+
+
+def test_the_logged_rate_is_the_main_curve_even_if_no_group_follows_it(tmp_path):
+    flags = {"learning_rate": 0.01, "lr_scheduler_type": "warmup_constant", "logging_strategy": "steps"}
+    trainer = make_trainer(tmp_path, layerwise_lr_decay=0.5, lr_groups={"^cls": 3}, logging_steps=10, **flags)
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    assert (logged["learning_rate"], logged["learning_rate/layer_1"]) == (0.01, 0.005)
