@@ -1,10 +1,10 @@
 """``hf-lr-extras pretrain``."""
 
 import transformers
-from accelerate import PartialState
 
 from hf_lr_extras.cli.flags import parse_arguments
 from hf_lr_extras.esm.arguments import PretrainArguments
+from hf_lr_extras.trainer.engines import leave_together
 
 _FIRST = (
     *("train_file", "validation_file", "dataset_name", "output_dir", "model_size", "model_name_or_path", "max_steps"),
@@ -27,5 +27,4 @@ def main(argv: list[str]) -> None:
 
     transformers.logging.disable_progress_bar()  # Those of loading and saving; the run keeps its own.
     pretrain(args)
-    PartialState().wait_for_everyone()
-    PartialState().destroy_process_group()
+    leave_together()

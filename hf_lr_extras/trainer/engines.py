@@ -1,7 +1,10 @@
-"""Launches and engine settings that cannot give what the flags ask for."""
+"""Launches: refusing those that cannot give what the flags ask for, and ending them."""
 
+import gc
 import os
 from typing import Any
+
+from accelerate import PartialState
 
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.recipe import Recipe
@@ -14,6 +17,14 @@ def check_launch(world_size: int) -> None:
             f"{launched} processes were launched, but they have not joined up, so each would train alone on the same "
             "data into the same folder. Without a GPU, set use_cpu=True."
         )
+
+
+def leave_together() -> None:
+    """Close the process group. A gloo thread that still frees tensors as Python exits would abort the process."""
+    if (state := PartialState()).use_distributed:
+        state.wait_for_everyone()
+        gc.collect()  # It drops DDP's hold on the group, and outlasts the threads' work.
+    state.destroy_process_group()
 
 
 def check_engine(recipe: Recipe, accelerator_state: Any) -> None:

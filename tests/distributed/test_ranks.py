@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from hf_lr_extras.cli import main
+from tests.distributed.worker import JOBS
 from tests.helpers import ROOT, pretrain_flags, read_json, saved_weights, write_fasta
 
 GPUS = torch.cuda.device_count()
@@ -46,7 +47,8 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
     one, two = (torch.load(tmp_path / f"results-{ranks}.pt") for ranks in (1, 2))
     assert (one["world_size"], two["world_size"]) == (1, 2)
     assert one["loop"] == two["loop"] == {"rates": [1, 0.75, 0.5, 0.25]}
-    for job, engine in (("ddp", "DistributedDataParallel"), ("sharded", "DTensor"), ("fully_shard", "DTensor")):
+    for job in JOBS.keys() - {"loop"}:
+        engine = "DistributedDataParallel" if job == "ddp" else "DTensor"
         assert two[job]["engine"] == engine != one[job]["engine"]
         assert two[job].get("rates") == one[job].get("rates")
         torch.testing.assert_close(two[job]["weights"], one[job]["weights"], rtol=1e-5, atol=2e-6)

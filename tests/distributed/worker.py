@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+import transformers
 from accelerate import Accelerator, PartialState
+from packaging.version import Version
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -15,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from hf_lr_extras import RAdam, get_scheduler
 from hf_lr_extras.esm.model import EsmForMaskedLM
 from hf_lr_extras.radam import formats
+from hf_lr_extras.trainer.engines import leave_together
 from tests.esm.test_model import packed_batch, random_model
 from tests.helpers import make_trainer, tiny_model
 
@@ -108,6 +111,8 @@ JOBS = {
     "loop": loop_job,
     "fully_shard": fully_shard_job,
 }
+if Version(transformers.__version__) < Version("5.27"):  # Its Trainer would wrap such a model in DDP.
+    del JOBS["sharded"]
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
@@ -115,5 +120,4 @@ if __name__ == "__main__":
     results = {name: job(folder) for name, job in JOBS.items()}
     if state.is_main_process:
         torch.save({"world_size": state.num_processes, **results}, folder / f"results-{state.num_processes}.pt")
-    state.wait_for_everyone()
-    state.destroy_process_group()
+    leave_together()
