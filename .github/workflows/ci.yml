@@ -37,6 +37,6 @@ jobs:
           python-version: "3.12"
       - working-directory: ${{ runner.temp }}
         run: |
-          pip install "hf-lr-extras${{ matrix.extras }} @ git+file://$GITHUB_WORKSPACE@$GITHUB_SHA"
+          pip install "hf-lr-extras${{ matrix.extras }} @ git+file://localhost$GITHUB_WORKSPACE@$GITHUB_SHA"
           hf-lr-extras preview --model_size 8M --output rates.png
           hf-lr-extras pretrain --train_file "$GITHUB_WORKSPACE/data/uniprot_4000.fasta.gz" --max_steps 20 --output_dir out

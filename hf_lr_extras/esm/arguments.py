@@ -46,6 +46,11 @@ class PretrainArguments(TrainingArguments):
     allow_nucleotides: bool = flag("Accept a file that looks like DNA or RNA.", False)
     cache_dir: str | None = flag("Where prepared corpora are kept. Default: in the Hugging Face cache.")
 
+    learning_rate: float | None = flag("The peak rate. Default: the preset's; 1e-4 with --model_name_or_path.")
+    lr_scheduler_type: str | None = flag("One of ours or a stock schedule. Default: esm2.")
+    optim: str | None = flag("radam, radam_8bit, adam or a stock optimizer. Default: radam.")
+    adam_beta2: float | None = flag("The second moment's decay. Default: 0.98.")
+    weight_decay: float | None = flag("The weight decay; biases and norms get none. Default: the preset's.")
     num_train_epochs: float | None = flag("The length of the run in passes over the data, in place of --max_steps.")
     bf16: bool | None = flag("Compute in bf16. Default: on where a GPU supports it.")
     torch_compile: bool | None = flag("Compile the layers. Default: on with CUDA.")

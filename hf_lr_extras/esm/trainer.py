@@ -96,6 +96,7 @@ class EsmTrainer(Trainer):
         return loss * inputs["weight"]
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs.pop("train_samples_per_second", None)  # The stock loop works it out from a batch size that we do not use.
         if "loss" in logs and self._started is not None:
             correct = self.accelerator.reduce(self._correct, "sum").item()
             speed = self._tokens / (time.perf_counter() - self._started)

@@ -37,6 +37,7 @@ def test_the_output_is_a_stock_model_with_its_results(run, device):
     assert tokenizer("MKTA")["input_ids"] == [0, 20, 15, 11, 5, 2]
     train, evaluation = read_json(out, "train_results.json"), read_json(out, "eval_results.json")
     assert train["world_size"] == 1 and 3200 - 64 < train["num_input_tokens_seen"] <= 3200
+    assert "train_samples_per_second" not in train
     assert evaluation["eval_perplexity"] == pytest.approx(math.exp(evaluation["eval_loss"]))
     logged = read_json(out, "trainer_state.json")["log_history"][0]
     assert {"perplexity", "no_context_perplexity", "accuracy", "tokens_per_second", "seconds_left"} <= logged.keys()
