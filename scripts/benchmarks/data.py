@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -37,9 +38,10 @@ def measure(count: int, suffix: str) -> list[object]:
     with tempfile.TemporaryDirectory() as name:
         folder, file = Path(name), Path(name, f"proteins{suffix}")
         generate(file, count)
-        start = time.perf_counter()
+        os.sync()
+        start, used = time.perf_counter(), os.times().user
         corpus = prepare(Source((file,)), folder / "cache")
-        preparing = time.perf_counter() - start
+        preparing, used = time.perf_counter() - start, os.times().user - used
 
         order = Order(split(corpus, None, None, 0.05)[0], 1024, 262_144, 0)
         steps = TrainingSteps(order, Packer(1024, 32_768), 100)
@@ -53,7 +55,7 @@ def measure(count: int, suffix: str) -> list[object]:
         command = ["-m", "hf_lr_extras", "pretrain", f"--train_file={file}", f"--cache_dir={folder}/cache"]
         command += ["--max_steps=2", "--max_eval_samples=10"]
         (first, memory), (second, _) = (watched(*command, f"--output_dir={folder}/{run}") for run in "ab")
-    speeds = [f"{preparing:.1f}", f"{residues / preparing / 1e6:.0f}M"]
+    speeds = [f"{preparing:.1f}", f"{used:.1f}", f"{residues / preparing / 1e6:.0f}M"]
     return [
         f"{count:,}{suffix}",
         *speeds,
@@ -68,6 +70,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", nargs="+", type=int, default=[10_000, 1_000_000, 10_000_000])
     counts = parser.parse_args().counts
-    header = ["sequences", "preparing, s", "residues/s", "first run, s", "second run, s", "private GiB", "tokens/s fed"]
+    header = [
+        "sequences",
+        "preparing, s",
+        "user CPU, s",
+        "residues/s",
+        "first run, s",
+        "second run, s",
+        "private GiB",
+        "tokens/s fed",
+    ]
     rows = [*(measure(count, ".fasta") for count in counts), measure(counts[len(counts) // 2], ".fasta.gz")]
     table(f"Corpora; a run is the command for two steps ({hardware()})", header, rows)

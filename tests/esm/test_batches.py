@@ -42,7 +42,7 @@ def test_a_step_is_the_same_however_it_is_split_and_ranks_get_even_shares(protei
     whole = steps(proteins, tokens_per_batch=10**6)[7]
     parts = [steps(proteins, tokens_per_batch=tokens_per_batch, rank=rank, ranks=ranks)[7] for rank in range(ranks)]
     assert rows(*parts) == rows(whole) != rows(steps(proteins, seed=1)[7])
-    assert len({(len(part["batches"]), part["tokens"], part["targets"]) for part in [*parts]}) == 1
+    assert len({(len(part["batches"]), part["tokens"], part["targets"]) for part in parts}) == 1
     sizes = [[len(batch.input_ids) for batch in part["batches"]] for part in parts]
     assert max(map(max, sizes)) <= tokens_per_batch and sum(map(sum, sizes)) == whole["tokens"]
     assert max(map(sum, sizes)) - min(map(sum, sizes)) <= 512
