@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from hf_lr_extras.cli import terminal
 from hf_lr_extras.cli.flags import add_plugin_flag, run_plugins
 from hf_lr_extras.cli.planned import FLAGS, Planned, plan, read_source
 from hf_lr_extras.schedules.plot import draw, trace
-from hf_lr_extras.settings import InputError
+from hf_lr_extras.settings import InputError, present
 
 _EVERY_STEP_UP_TO = 100_000
 _ABOUT = """Draw the learning rate that a run will use. Flags override the files, as in training.
@@ -41,6 +40,7 @@ def main(argv: list[str]) -> None:
         "Whose defaults fill in for flags that are not given. Default: pretrain's for its own flags or a FASTA file."
     )
     parser.add_argument("--defaults", choices=["trainer", "pretrain"], help=whose)
+    parser.add_argument("--train_file", "--train-file", nargs="*", help=argparse.SUPPRESS)  # It tells whose they are.
     add_plugin_flag(parser)
     for name in FLAGS:
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -56,9 +56,8 @@ def main(argv: list[str]) -> None:
         raise InputError(f"{rest[0]} follows no flag; files and checkpoints come before the flags")
 
     # Other training flags are passed on, to be checked for typos.
-    others = (re.split("[= ]", words, maxsplit=1) for words in f" {' '.join(rest)}".split(" --")[1:])
-    typed: dict[str, Any] = {name.replace("-", "_"): value for name, *value in others}
-    typed |= {name: getattr(options, name) for name in FLAGS if getattr(options, name) is not None}
+    typed: dict[str, Any] = {word[2:].partition("=")[0].replace("-", "_"): True for word in rest if word[:2] == "--"}
+    typed |= present({name: getattr(options, name) for name in (*FLAGS, "train_file")})
     names = typed.pop("lr_scheduler_type", None) or [None]
     sources = [*argv[:leading], *options.config] or [None]
     runs = [

@@ -65,7 +65,7 @@ def build_trainer(args: PretrainArguments, config: Any, data: Data) -> EsmTraine
     }
     tokenizer = loading.build_tokenizer()
     try:
-        EsmTrainer.get_optimizer_cls_and_kwargs(args, model)
+        EsmTrainer.get_optimizer_cls_and_kwargs(args, model)  # Only for its errors, which train() would raise later.
         return EsmTrainer(model, args, **steps, processing_class=tokenizer, no_context_perplexity=data.no_context)
     except (ImportError, RuntimeError, ValueError) as error:  # Flags that clash, or that need another package.
         raise InputError(str(error).strip()) from error

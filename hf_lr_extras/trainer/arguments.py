@@ -95,13 +95,13 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         ours = {
             name: getattr(self, name) for name in (*_ENUMS, "warmup_steps") if type(getattr(self, name)) in (Name, str)
         }
-        self.__dict__.update({name: STOCK_DEFAULTS[name] for name in ours})
+        self.fill(**{name: STOCK_DEFAULTS[name] for name in ours})
         filled = self.flags_not_given
         super().__post_init__()
-        self.__dict__.update(ours, flags_not_given=filled)
+        self.fill(**ours, flags_not_given=filled)
 
     def fill(self, **values: Any) -> None:
-        """Set fields without their counting as given."""
+        """Set fields and, unlike an assignment, leave ``flags_not_given`` as it is."""
         self.__dict__.update(values)
 
     def _read_as_typed(self) -> None:
@@ -154,7 +154,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         self.__dict__["flags_not_given"] = {name: value for name, value in values.items() if name not in given}
         for name, enum in _ENUMS.items():
             values[name] = enum(values[name]) if values[name] in list(enum) else Name(values[name])
-        self.__dict__.update(values)
+        self.fill(**values)
         return recipe
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
@@ -166,7 +166,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         stock(**passed)
         flags = {"beta1": "adam_beta1", "beta2": "adam_beta2", "epsilon": "adam_epsilon"}
         left_out = {"learning_rate", "weight_decay", *flags} - passed.keys()
-        self.__dict__.update({flags.get(key, key): None for key in left_out}, optim=name)
+        self.fill(**{flags.get(key, key): None for key in left_out}, optim=name)
         self.recipe()
         return self
 
