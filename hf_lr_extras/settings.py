@@ -59,6 +59,14 @@ def present(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
+def overridden(
+    file: Mapping[str, Any], typed: Mapping[str, Any], alternatives: Iterable[tuple[str, ...]]
+) -> dict[str, Any]:
+    """A file's flags under the typed ones. Typing one of some alternatives also drops the file's choice among them."""
+    dropped = {name for choices in alternatives if typed.keys() & set(choices) for name in choices}
+    return {**{name: value for name, value in file.items() if name not in dropped}, **typed}
+
+
 def parse_mapping(source: Any, what: str) -> dict[str, Any]:
     """Return the mapping that ``source`` is, or holds as YAML or JSON. A duplicate key is an error."""
     if isinstance(source, str | bytes):

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hf_lr_extras.settings import InputError, RunError, present, read_mapping, unknown
+from hf_lr_extras.settings import InputError, RunError, overridden, present, read_mapping, unknown
 
 
 @contextmanager
@@ -76,11 +76,7 @@ def parse_arguments(kind: Any, argv: list[str], first: tuple[str, ...], **about:
     except argparse.ArgumentError as error:
         raise InputError(str(error)) from None
     given = read_mapping(options.config) if options.config else {}
-    overrides = present(vars(typed))
-    for choices in getattr(kind, "alternatives", ()):  # Typing one of them overrides the file's other.
-        if overrides.keys() & set(choices):
-            given = {name: value for name, value in given.items() if name not in choices}
-    given |= overrides
+    given = overridden(given, present(vars(typed)), getattr(kind, "alternatives", ()))
     for name in [*(word.lstrip("-").partition("=")[0] for word in rest), *(given.keys() - set(names))]:
         raise unknown("flag", name, names)
     try:

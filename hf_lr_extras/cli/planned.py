@@ -14,7 +14,7 @@ from hf_lr_extras.schedules import SCHEDULES, Run
 from hf_lr_extras.schedules.lengths import parse_length
 from hf_lr_extras.schedules.plot import Curve, Scaled
 from hf_lr_extras.schedules.spellings import SPELLINGS
-from hf_lr_extras.settings import InputError, number, read_mapping, unknown
+from hf_lr_extras.settings import InputError, number, overridden, read_mapping, unknown
 from hf_lr_extras.trainer import advice, checkpoints
 from hf_lr_extras.trainer.optimizer_options import BY_FILE
 from hf_lr_extras.trainer.recipe import STOCK_DEFAULTS, Flags, Recipe
@@ -83,8 +83,8 @@ def plan(source: Source, typed: dict[str, Any], label: str | None, defaults_of: 
     flags = source.flags | typed
     unused, pretraining = _unused(flags), defaults_of == "pretrain" if defaults_of else _for_pretraining(flags)
     # A checkpoint's max_steps is only how long that run came to be. For the Trainer, a given one beats epochs.
-    if "num_train_epochs" in typed and "max_steps" not in typed and (pretraining or source.position is not None):
-        flags.pop("max_steps", None)
+    if pretraining or source.position is not None:
+        flags = overridden(source.flags, typed, presets.ALTERNATIVES)
     given = {name: flags[name] for name in Flags.model_fields if name in flags}
     defaults, length = STOCK_DEFAULTS | source.defaults, flags.get("max_steps")
     if pretraining:

@@ -61,11 +61,7 @@ class PretrainArguments(TrainingArguments):
     save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", 3)
     ddp_find_unused_parameters: bool | None = flag("Passed to DDP. Default: False.", False)
 
-    alternatives = (
-        ("model_size", "model_name_or_path"),
-        ("train_file", "dataset_name"),
-        ("max_steps", "num_train_epochs"),
-    )
+    alternatives = presets.ALTERNATIVES
 
     def __post_init__(self) -> None:
         self._read_as_typed()

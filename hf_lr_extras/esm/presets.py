@@ -28,6 +28,8 @@ PRESETS = {
 }
 CONTINUING = Preset(0, 0, 0, peak_lr=1e-4, tokens_per_step=32_768, steps=None)
 """For ``--model_name_or_path``, whose model has its own shape."""
+ALTERNATIVES = (("model_size", "model_name_or_path"), ("train_file", "dataset_name"), ("max_steps", "num_train_epochs"))
+"""The pairs of pretraining flags of which only one may be given."""
 
 
 def preset(model_size: str | None) -> Preset:

@@ -117,3 +117,8 @@ def test_more_epochs_on_a_checkpoint_give_the_rates_of_that_resume(tmp_path, pre
     longer = make_trainer(tmp_path / "run", num_train_epochs=2, **flags)
     longer.train(True)
     assert rates[5:10] == longer.rates.first and len(rates) == 11
+
+
+def test_a_typed_model_overrides_the_files_preset_as_in_pretraining(tmp_path, preview):
+    (tmp_path / "a.yaml").write_text("model_size: 8M\nmax_steps: 100")
+    assert max(preview(tmp_path / "a.yaml", model_name_or_path="x")[1]["lr esm2"]) == 1e-4
