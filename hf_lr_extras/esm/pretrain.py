@@ -149,12 +149,13 @@ def _checkpoint(
 
     A named checkpoint counts only until the run has one of its own, so that the same command continues it.
     """
-    request, origin = args.resume_from_checkpoint, folder.read_json(output / folder.RUN).get(folder.ORIGIN)
-    checkpoint = resuming.newest_whole(output)
-    if str(request).lower() not in ("none", "false", "true"):
-        named = Path(request).resolve()
-        if checkpoint is None or checkpoint.resolve() == named:
-            checkpoint = Path(str(resuming.choose_checkpoint(request, output)))
+    request = resuming.read_request(args.resume_from_checkpoint)
+    origin = folder.read_json(output / folder.RUN).get(folder.ORIGIN)
+    checkpoint = resuming.choose_checkpoint(True, output) if request is True else resuming.newest_whole(output)
+    if isinstance(request, Path):
+        named = request.resolve()
+        if checkpoint is None or Path(checkpoint).resolve() == named:
+            checkpoint = resuming.choose_checkpoint(request, output)
             if (named.parent / folder.RUN).exists():
                 folder.check_same_run(named.parent, identity)
         elif origin != str(named):
@@ -169,7 +170,7 @@ def _checkpoint(
                 f"{output} is finished and has no checkpoint to continue from; choose another --output_dir"
             )
         return None, None
-    if (step := folder.read_json(checkpoint / "trainer_state.json")["global_step"]) > args.max_steps:
+    if (step := folder.read_json(Path(checkpoint, "trainer_state.json"))["global_step"]) > args.max_steps:
         raise InputError(f"max_steps is {args.max_steps}, but {checkpoint} is at step {step} already")
     return str(checkpoint), origin
 

@@ -32,15 +32,20 @@ def newest_whole(run_dir: Path) -> Path | None:
     return None
 
 
+def read_request(request: Any) -> Path | bool:
+    """``resume_from_checkpoint`` as a folder or a switch. From the command line, a switch comes as text."""
+    return {"none": False, "false": False, "true": True}.get(str(request).lower(), Path(str(request)))
+
+
 def choose_checkpoint(request: Any, run_dir: Path) -> str | None:
-    """The folder that ``resume_from_checkpoint`` means. From the command line, ``True`` and ``False`` come as text."""
-    if str(request).lower() in ("none", "false"):
+    """The folder that ``resume_from_checkpoint`` means."""
+    if (wanted := read_request(request)) is False:
         return None
-    if str(request).lower() == "true":
+    if wanted is True:
         if (folder := newest_whole(run_dir)) is None:
             raise InputError(f"No valid checkpoint found in output directory ({run_dir})")
         return str(folder)
-    if defect := checkpoints.defect(Path(request)):
+    if defect := checkpoints.defect(wanted):
         raise InputError(f"cannot resume from {request}: {defect}")
     return str(request)
 

@@ -168,6 +168,7 @@ def test_the_released_model_scores_about_eleven(run, device):
             {"model_size": "8M", "max_steps": None},
             r"pass over the data [\d,]+ times.*--tokens_per_step \d+ --max_steps",
         ),
+        ({"resume_from_checkpoint": True}, "No valid checkpoint found"),
         ({"seed": -1}, "seed is -1"),
         ({"cache_dir": __file__}, "cache_dir: cannot write"),
         ({"save_strategy": "best"}, "metric_for_best_model"),
