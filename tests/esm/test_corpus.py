@@ -75,7 +75,7 @@ def parquet(**columns):
     [
         (".csv", "\ufeffid, Sequence\r\n1, mkt*\r\n\r\n2,\r\n3,NAN\r\n", {}),
         (".csv", 'name;sequence\n"a, b; c";MKT\nd;NAN\n', {}),
-        (".csv.gz", gzip.compress(b"sequence\nMKT\nNAN\n"), {}),
+        (".csv.gz", gzip.compress(b"sequence\nMKT\nNAN\n", mtime=0), {}),
         (".tsv", "Entry\tProtein names\tSequence\nP1\ta, b\tMKT\nP2\tc\tNAN\n", {}),
         (".parquet", parquet(aa=["MKT", None, "NAN"]), {"sequence_column": "aa"}),
     ],

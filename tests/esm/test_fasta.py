@@ -38,7 +38,7 @@ def read(tmp_path):
         CLEAN.replace(b"QRQI", b"; a comment!\n# another\n  9 qr-q.i\xc2\xa0"),
         CLEAN.replace(b"VK\n", b"VK*\n>empty\n>gaps\n---\n>ss_pred\nCCHHH\n"),
         b"Exported today\n\n" + CLEAN,
-        gzip.compress(CLEAN[:20]) + gzip.compress(CLEAN[20:]),
+        gzip.compress(CLEAN[:20], mtime=0) + gzip.compress(CLEAN[20:], mtime=0),
         bz2.compress(CLEAN),
         lzma.compress(CLEAN),
     ],
