@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 from hf_lr_extras.esm import folder
 from hf_lr_extras.esm.batches import Packer, TrainingSteps
-from hf_lr_extras.esm.corpus import Corpus, prepare
-from hf_lr_extras.esm.order import Order
-from hf_lr_extras.esm.sources import Source
-from hf_lr_extras.esm.split import split
+from hf_lr_extras.esm.data.corpus import Corpus, prepare
+from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.sources import Source
+from hf_lr_extras.esm.data.split import split
 from hf_lr_extras.scheduler import unwrap
 from tests.helpers import ROOT, make_trainer, read_json, tiny_model, write_fasta
 

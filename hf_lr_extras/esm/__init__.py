@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from hf_lr_extras.lazy import exports
 
 if TYPE_CHECKING:
-    from hf_lr_extras.esm.fasta import read_fasta as read_fasta
+    from hf_lr_extras.esm.data.fasta import read_fasta as read_fasta
 
 __all__ = ["read_fasta"]
-__getattr__ = exports(__name__, {"read_fasta": "fasta"})
+__getattr__ = exports(__name__, {"read_fasta": "data.fasta"})

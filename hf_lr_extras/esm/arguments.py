@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants
 
 from hf_lr_extras.esm import presets
-from hf_lr_extras.esm.sources import Source
+from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.settings import InputError, unknown
 from hf_lr_extras.trainer.arguments import TrainingArguments, flag
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_lr_extras.esm import alphabet
-from hf_lr_extras.esm.corpus import Corpus
-from hf_lr_extras.esm.order import EVALUATION_STREAM, STEP_STREAM, Order, generator
-from hf_lr_extras.esm.split import Proteins
+from hf_lr_extras.esm.data.corpus import Corpus
+from hf_lr_extras.esm.data.order import EVALUATION_STREAM, STEP_STREAM, Order, generator
+from hf_lr_extras.esm.data.split import Proteins
 
 _EVALUATION_PROTEINS = 512
 

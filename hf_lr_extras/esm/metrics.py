@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hf_lr_extras.esm import alphabet
-from hf_lr_extras.esm.corpus import Corpus
+from hf_lr_extras.esm.data.corpus import Corpus
 
 _SAMPLED_PROTEINS = 20_000
 

@@ -11,12 +11,12 @@ from accelerate import PartialState
 from hf_lr_extras.esm import folder, loading, report, sizing
 from hf_lr_extras.esm.arguments import PretrainArguments
 from hf_lr_extras.esm.batches import EvaluationSteps, Packer, TrainingSteps
-from hf_lr_extras.esm.clusters import cluster_keys
-from hf_lr_extras.esm.corpus import prepare
+from hf_lr_extras.esm.data.clusters import cluster_keys
+from hf_lr_extras.esm.data.corpus import prepare
+from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.split import Proteins, evaluation_sample, split
 from hf_lr_extras.esm.metrics import no_context_perplexity
 from hf_lr_extras.esm.model import EsmForMaskedLM, packs_exactly
-from hf_lr_extras.esm.order import Order
-from hf_lr_extras.esm.split import Proteins, lowest, split
 from hf_lr_extras.esm.trainer import EsmTrainer
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
@@ -36,13 +36,13 @@ def load_data(args: PretrainArguments) -> Data:
         source.version()
     corpus, validation = (prepare(source, args.corpus_cache) if source else None for source in sources)
     order = None
-    held_out = lowest(validation, np.arange(len(validation)), args.max_eval_samples) if validation else None
+    held_out = evaluation_sample(validation, np.arange(len(validation)), args.max_eval_samples) if validation else None
     if corpus:
         clusters = (
             cluster_keys(corpus, Path(args.cluster_file).expanduser(), args.corpus_cache) if args.cluster_file else None
         )
         proteins, members = split(corpus, clusters, validation, args.validation_share)
-        held_out = lowest(corpus, members, args.max_eval_samples) if len(members) else held_out
+        held_out = evaluation_sample(corpus, members, args.max_eval_samples) if len(members) else held_out
         assert args.max_length and args.tokens_per_step
         seed = args.seed if args.data_seed is None else args.data_seed
         order = Order(proteins, args.max_length, args.tokens_per_step, seed)

@@ -12,10 +12,10 @@ from common import SAMPLE, hardware, table, watched
 
 from hf_lr_extras.esm import read_fasta
 from hf_lr_extras.esm.batches import Packer, TrainingSteps
-from hf_lr_extras.esm.corpus import prepare
-from hf_lr_extras.esm.order import Order
-from hf_lr_extras.esm.sources import Source
-from hf_lr_extras.esm.split import split
+from hf_lr_extras.esm.data.corpus import prepare
+from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.sources import Source
+from hf_lr_extras.esm.data.split import split
 
 
 def generate(path: Path, count: int) -> None:

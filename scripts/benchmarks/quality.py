@@ -16,13 +16,13 @@ from common import DEVICE, SAMPLE, hardware, table
 
 from hf_lr_extras import RAdam, get_scheduler
 from hf_lr_extras.esm.batches import Packer, TrainingSteps
-from hf_lr_extras.esm.corpus import prepare
+from hf_lr_extras.esm.data.corpus import prepare
+from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.sources import Source
+from hf_lr_extras.esm.data.split import Proteins, split
 from hf_lr_extras.esm.loading import preset_config
 from hf_lr_extras.esm.model import EsmForMaskedLM
-from hf_lr_extras.esm.order import Order
 from hf_lr_extras.esm.presets import PRESETS
-from hf_lr_extras.esm.sources import Source
-from hf_lr_extras.esm.split import Proteins, split
 
 VARIANTS = {
     "fp32": (torch.float32, RAdam),

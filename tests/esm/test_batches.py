@@ -7,11 +7,11 @@ import torch
 
 from hf_lr_extras.esm import alphabet
 from hf_lr_extras.esm.batches import EvaluationSteps, Packer, TrainingSteps
-from hf_lr_extras.esm.corpus import prepare
+from hf_lr_extras.esm.data.corpus import prepare
+from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.sources import Source
+from hf_lr_extras.esm.data.split import Proteins
 from hf_lr_extras.esm.metrics import no_context_perplexity
-from hf_lr_extras.esm.order import Order
-from hf_lr_extras.esm.sources import Source
-from hf_lr_extras.esm.split import Proteins
 from tests.helpers import SAMPLE
 
 

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_lr_extras.esm import corpus as corpora
-from hf_lr_extras.esm.clusters import cluster_keys
-from hf_lr_extras.esm.corpus import prepare
-from hf_lr_extras.esm.sources import Source
-from hf_lr_extras.esm.split import split
+from hf_lr_extras.esm.data import corpus as corpora
+from hf_lr_extras.esm.data.clusters import cluster_keys
+from hf_lr_extras.esm.data.corpus import prepare
+from hf_lr_extras.esm.data.sources import Source
+from hf_lr_extras.esm.data.split import split
 from tests.helpers import write_fasta
 
 

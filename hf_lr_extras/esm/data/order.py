@@ -5,9 +5,11 @@ between token ``s * tokens_per_step`` and the next such mark, so any step is fou
 A cluster takes up the mean length of its members, which keeps all epochs equally long.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from hf_lr_extras.esm.split import Proteins
+from hf_lr_extras.esm.data.split import Proteins
 
 EPOCH_STREAM, STEP_STREAM, EVALUATION_STREAM = range(3)
 
@@ -15,6 +17,13 @@ EPOCH_STREAM, STEP_STREAM, EVALUATION_STREAM = range(3)
 def generator(seed: int, stream: int, position: int) -> np.random.RandomState:
     """NumPy promises never to change the numbers of this generator, so a run resumes exactly after an upgrade."""
     return np.random.RandomState([seed % 2**32, stream, position])
+
+
+class _Epoch(NamedTuple):
+    number: int
+    order: np.ndarray
+    ends: np.ndarray
+    """The token at which each protein or cluster of ``order`` ends."""
 
 
 class Order:
@@ -25,23 +34,23 @@ class Order:
             totals = np.add.reduceat(self.tokens, bounds[:-1], dtype=np.int64)
             self.tokens = np.rint(totals / np.diff(bounds)).astype(np.int32)
         self.tokens_per_epoch = int(self.tokens.sum(dtype=np.int64))
-        self._epoch: tuple[int, np.ndarray, np.ndarray] | None = None
+        self._epoch: _Epoch | None = None
 
-    def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        if self._epoch is None or self._epoch[0] != epoch:
+    def _shuffled(self, epoch: int) -> _Epoch:
+        if self._epoch is None or self._epoch.number != epoch:
             self._epoch = None  # Free the last one first.
             order = generator(self.seed, EPOCH_STREAM, epoch).permutation(len(self.tokens))
-            self._epoch = epoch, order, np.cumsum(self.tokens[order], dtype=np.int64)
-        return self._epoch[1:]
+            self._epoch = _Epoch(epoch, order, np.cumsum(self.tokens[order], dtype=np.int64))
+        return self._epoch
 
     def draw(self, step: int, random: np.random.RandomState) -> np.ndarray:
         """The corpus indices of a step's proteins."""
         start, stop, parts = step * self.tokens_per_step, (step + 1) * self.tokens_per_step, []
         for epoch in range(start // self.tokens_per_epoch, (stop - 1) // self.tokens_per_epoch + 1):
-            order, ends = self._shuffled(epoch)
+            shuffled = self._shuffled(epoch)
             offset = epoch * self.tokens_per_epoch
-            first, last = np.searchsorted(ends, [start - offset, stop - offset], side="right")
-            parts.append(order[first:last])
+            first, last = np.searchsorted(shuffled.ends, [start - offset, stop - offset], side="right")
+            parts.append(shuffled.order[first:last])
         drawn, bounds = np.concatenate(parts), self.proteins.bounds
         if bounds is not None:
             drawn = bounds[drawn] + (random.random_sample(len(drawn)) * (bounds[drawn + 1] - bounds[drawn])).astype(int)

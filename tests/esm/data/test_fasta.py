@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import xopen
 
-from hf_lr_extras.esm import alphabet, fasta, read_fasta
+from hf_lr_extras.esm import alphabet, read_fasta
+from hf_lr_extras.esm.data import fasta
 from tests.helpers import SAMPLE
 
 CLEAN = b">one first protein\nMKTAYIAK\nQRQISFVK\n>two\nMEEPQSDW\n"

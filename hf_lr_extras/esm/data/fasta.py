@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from hf_lr_extras.esm.cleaning import Record, cleaned, too_long
+from hf_lr_extras.esm.data.cleaning import Record, cleaned, too_long
 from hf_lr_extras.settings import InputError
 
 _BLOCK = 1 << 20

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from hf_lr_extras.esm.corpus import Corpus, cached
-from hf_lr_extras.esm.fasta import open_text
-from hf_lr_extras.esm.sources import file_version
+from hf_lr_extras.esm.data.corpus import Corpus, cached
+from hf_lr_extras.esm.data.fasta import open_text
+from hf_lr_extras.esm.data.sources import file_version
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 

@@ -13,8 +13,8 @@ from filelock import FileLock
 from tqdm import tqdm
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from hf_lr_extras.esm.cleaning import Record
-from hf_lr_extras.esm.sources import Source
+from hf_lr_extras.esm.data.cleaning import Record
+from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.settings import InputError
 
 FORMAT_VERSION = 1

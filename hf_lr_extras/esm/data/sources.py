@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from hf_lr_extras.esm.cleaning import Record, cleaned
-from hf_lr_extras.esm.fasta import fasta_records, open_text
+from hf_lr_extras.esm.data.cleaning import Record, cleaned
+from hf_lr_extras.esm.data.fasta import fasta_records, open_text
 from hf_lr_extras.settings import InputError, unknown
 
 _TEXT_CELLS = {"na_filter": False, "encoding": "utf-8-sig", "encoding_errors": "replace", "skipinitialspace": True}

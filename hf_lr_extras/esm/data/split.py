@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from xxhash import xxh3_64
 
-from hf_lr_extras.esm.corpus import Corpus
+from hf_lr_extras.esm.data.corpus import Corpus
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 
@@ -34,7 +34,7 @@ def _among(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     return chosen.take(np.searchsorted(chosen, values), mode="clip") == values
 
 
-def lowest(corpus: Corpus, members: np.ndarray, count: int | None) -> Proteins:
+def evaluation_sample(corpus: Corpus, members: np.ndarray, count: int | None) -> Proteins:
     """``count`` of ``members``, or all, in the order of their hashes."""
     return Proteins(corpus, members[np.argsort(corpus.hashes()[members], kind="stable")[:count]])
 

@@ -35,7 +35,7 @@ def _clean(text: str, source: str, name: str, skipped: Counter[str]) -> bytes:
         if 0 in residues:
             bad = next(character for character in text if 0 in character.encode().translate(_TRANSLATION, _DROPPED))
             raise InputError(f"{source}, record {name!r}: {bad!r} is not a residue")
-    if 42 in residues:
+    if ord("*") in residues:
         residues = residues.removesuffix(b"*").replace(b"*", b"X")
     if len(residues) > MAX_RESIDUES:
         raise too_long(source, name)
