@@ -1,10 +1,12 @@
 """The one adapter from schedules to torch."""
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,14 +24,46 @@ class Scheduler(LambdaLR):
     """Sets each group's rate to ``scale * curve(updates made)``.
 
     Only the position is loaded from a saved state, so the settings given now hold from the first resumed update.
+    Loading leaves the rates alone while they are another scheduler's, as they may be in torch's combinators.
     """
 
     def __init__(self, optimizer: Optimizer, curves: Sequence[Callable[[int], float]], scales: Sequence[float]) -> None:
         self.curves, self.scales = list(curves), [float(scale) for scale in scales]
+        self._told_of_ranks = False
+        self._gave_way_at: int | None = None
         super().__init__(optimizer, self.curves)
-        # An optimizer's state holds the old rates too, and may be loaded after ours.
-        alive = weakref.WeakMethod(self.apply)
-        unwrap(optimizer).register_load_state_dict_post_hook(lambda _: (apply := alive()) and apply())
+        # An optimizer's state holds the old rates too, and may be loaded before or after ours.
+        before, after = (
+            weakref.WeakMethod(self._before_optimizer_loads),
+            weakref.WeakMethod(self._after_optimizer_loads),
+        )
+        unwrap(optimizer).register_load_state_dict_pre_hook(lambda *_: (method := before()) and method())
+        unwrap(optimizer).register_load_state_dict_post_hook(lambda _: (method := after()) and method())
+
+    def step(self, epoch: int | None = None) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized() and _repeated_by_accelerate():
+            if not self._told_of_ranks:
+                logger.info("Our schedules take one step for each update: do not multiply their lengths by the ranks.")
+            self._told_of_ranks = True
+            return
+        self._displaced: list[float] | None = None
+        super().step(epoch)
+
+    def _in_charge(self) -> bool:
+        """Whether the rates in the optimizer are ours."""
+        has_its_turn = self.last_epoch not in (-1, self._gave_way_at)
+        return has_its_turn and self._optimizer_rates() == [float(rate) for rate in self._last_lr]
+
+    def _optimizer_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _before_optimizer_loads(self) -> None:
+        self._was_in_charge = self._in_charge()
+
+    def _after_optimizer_loads(self) -> None:
+        if self._was_in_charge:
+            self._displaced = self._optimizer_rates()
+            self.apply()
 
     def get_lr(self) -> list[float | Tensor]:
         if len(self.curves) != len(self.optimizer.param_groups):
@@ -46,8 +80,11 @@ class Scheduler(LambdaLR):
 
     def apply(self) -> None:
         """Write the rates of the current position into the optimizer."""
-        self._last_lr = self.get_lr()
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+        self._write(self.get_lr())
+        self._last_lr = list(self._optimizer_rates())
+
+    def _write(self, rates: Sequence[float | Tensor]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def state_dict(self) -> dict[str, Any]:
@@ -55,6 +92,7 @@ class Scheduler(LambdaLR):
         return {
             "format_version": STATE_VERSION,
             "last_epoch": self.last_epoch,
+            "in_charge": self._in_charge(),
             "_last_lr": [float(rate) for rate in self.get_last_lr()],
             "base_lrs": [float(rate) for rate in self.base_lrs],
             "lr_lambdas": [None] * len(self.curves),
@@ -66,6 +104,11 @@ class Scheduler(LambdaLR):
         if "lr_lambdas" not in state_dict:
             raise InputError("the saved scheduler is not one that counts updates, so its position cannot be continued")
         self.last_epoch = state_dict["last_epoch"]
+        self._gave_way_at = None if state_dict.get("in_charge", self.last_epoch >= 0) else self.last_epoch
+        if self._gave_way_at is not None:
+            self._last_lr = list(state_dict["_last_lr"])
+            self._write(self._displaced or self._optimizer_rates())
+            return
         self.apply()
         for old, new in zip(state_dict["_last_lr"], self.get_last_lr(), strict=False):
             if not math.isclose(old, new, rel_tol=1e-12):
@@ -76,6 +119,14 @@ class Scheduler(LambdaLR):
 
     def _repr_svg_(self) -> str | None:
         return self.curves[0]._repr_svg_() if isinstance(self.curves[0], Schedule) else None
+
+
+def _repeated_by_accelerate() -> bool:
+    """A prepared scheduler is stepped in a loop, once for each rank. This tells the rounds after the first."""
+    caller: Any = sys._getframe(2)
+    while caller.f_globals.get("__name__") == "torch.optim.lr_scheduler":  # A combinator.
+        caller = caller.f_back
+    return caller.f_globals.get("__name__") == "accelerate.scheduler" and caller.f_locals.get("_", 0) > 0
 
 
 def unwrap(optimizer: Any) -> Any:
@@ -109,7 +160,7 @@ def get_scheduler(
     """Like ``transformers.get_scheduler``, which gets the stock names.
 
     For lengths in epochs or tokens, add ``steps_per_epoch`` or ``tokens_per_step`` to ``scheduler_specific_kwargs``.
-    Under Accelerate, do not ``prepare`` the scheduler: that would step it once for every process.
+    For our names a step is one update on any number of ranks, also after ``accelerator.prepare``.
     """
     if name in STOCK_SCHEDULES:
         import transformers

@@ -25,11 +25,14 @@ def rank_main(output: Path, environment: dict[str, str]) -> None:
     from hf_lr_extras.cli import main
 
     os.environ.update(environment)
+    os.setpgrp()  # A signal then reaches the process and its data workers, as SLURM sends it.
+    multiprocessing.set_start_method("fork", force=True)
     with open(f"{output}.log", "a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
+    workers = f"--dataloader_num_workers={os.environ['DATA_WORKERS']}"
     paths = [f"--train_file={SAMPLE}", f"--output_dir={output}", f"--cache_dir={output.parent}"]
-    main(["pretrain", *paths, *FLAGS.split(), "--max_eval_samples=20", "--use_cpu", "--disable_tqdm"])
+    main(["pretrain", *paths, *FLAGS.split(), "--max_eval_samples=20", "--use_cpu", "--disable_tqdm", workers])
 
 
 def launch(output: Path, ranks: int) -> list:
@@ -76,9 +79,11 @@ def interrupt(output: Path, ranks: int, kind: signal.Signals, delay: float, in_s
     if in_save:
         wait_for(lambda: any((output / f"checkpoint-{step}" / "UNFINISHED").exists() for step in range(25)), processes)
     if processes[victim].is_alive():
-        os.kill(processes[victim].pid, kind)
+        os.killpg(processes[victim].pid, kind)
     # After SIGKILL, the other rank is ended as a launcher would end it.
     codes = end(processes, 60 if kind == signal.SIGTERM else 0.5)
+    if kind == signal.SIGTERM and "Traceback" in (log := Path(f"{output}.log").read_text()):
+        sys.exit(log)
     return f"exit {codes}, " + ("a save cut short" if any(output.glob("*/UNFINISHED")) else "no save cut short")
 
 
@@ -86,7 +91,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", default="0", help="Data workers for each rank.")
     options = parser.parse_args()
+    os.environ["DATA_WORKERS"] = options.workers
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     draw, wrong = random.Random(options.seed), 0
     with tempfile.TemporaryDirectory() as folder:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -36,3 +37,10 @@ def fresh_accelerator_state():
 
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_out_of_the_collectors_way():
+    """Every ``train()`` collects garbage, which outlasts a tiny run if it has to visit all that is imported."""
+    gc.collect()
+    gc.freeze()

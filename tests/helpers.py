@@ -46,6 +46,17 @@ def examples(count=20):
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
+class Stream(torch.utils.data.IterableDataset):
+    """``examples`` with no length, shared out among workers."""
+
+    def __init__(self, count):
+        self.rows = examples(count)
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter(self.rows[worker.id :: worker.num_workers] if worker else self.rows)
+
+
 def random_masks(features):
     ids = torch.stack([feature["input_ids"] for feature in features])
     return {"input_ids": ids.masked_fill(torch.rand(ids.shape) < 0.3, 32), "labels": ids}
@@ -63,6 +74,15 @@ class Rates(transformers.TrainerCallback):
     @property
     def first(self):
         return [rates[0] for rates in self.groups]
+
+
+class StopAt(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            control.should_save = control.should_training_stop = True
 
 
 QUIET = {"disable_tqdm": True, "report_to": "none", "logging_strategy": "no", "save_strategy": "no", "use_cpu": True}

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hf_lr_extras.cli import main
 from hf_lr_extras.esm import folder
 from hf_lr_extras.esm.batches import Packer, TrainingSteps
 from hf_lr_extras.esm.data.corpus import Corpus, prepare
@@ -15,7 +16,16 @@ from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
 from hf_lr_extras.scheduler import unwrap
-from tests.helpers import ROOT, make_trainer, read_json, tiny_model, write_fasta
+from tests.helpers import (
+    ROOT,
+    make_trainer,
+    pretrain_flags,
+    random_masks,
+    read_json,
+    saved_weights,
+    tiny_model,
+    write_fasta,
+)
 
 SAVED = ROOT / "tests" / "data" / "v1"
 
@@ -35,7 +45,7 @@ def fifth_step(corpus):
 def save(target, scratch):
     for optim in ("radam", "radam_8bit"):
         trainer_for(scratch / optim, optim, save_strategy="steps", save_steps=7).train()
-        shutil.copytree(scratch / optim / "checkpoint-7", target / optim, ignore=shutil.ignore_patterns("*.bin"))
+        shutil.copytree(scratch / optim / "checkpoint-7", target / optim)
     write_fasta(scratch / "a.fasta", 10)
     corpus = prepare(Source((scratch / "a.fasta",)), scratch)
     shutil.copy(corpus.path, target / "corpus.arrow")
@@ -76,3 +86,27 @@ def test_a_later_version_is_refused(tmp_path):
     (later / "hf_lr_extras.json").write_text('{"format_version": 999}')
     with pytest.raises(ValueError, match="saved by a later hf-lr-extras"):
         trainer_for(tmp_path, "radam").train(str(later))
+
+
+def test_random_masks_go_on_as_they_would_have(tmp_path):
+    model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    trainer = make_trainer(tmp_path, model, {"data_collator": random_masks}, learning_rate=0.01, optim="radam")
+    trainer.train(str(SAVED / "masks"))
+    trainer.save_model()
+    torch.testing.assert_close(saved_weights(tmp_path), load_file(SAVED / "masks_final.safetensors"), rtol=0, atol=1e-7)
+
+
+def test_a_stopped_pretraining_run_ends_as_it_would_have_with_the_defaults_of_its_day(tmp_path, monkeypatch):
+    """It began with no warm-up. Today's default would put its third step inside one."""
+    monkeypatch.chdir(shutil.copytree(SAVED / "pretraining", tmp_path / "copy"))
+    flags = {"model_name_or_path": "start", "lr_scheduler_type": "warmup_cosine", "learning_rate": 0.01}
+    main(["pretrain", *pretrain_flags("proteins.fasta", "out", max_steps=40, **flags)])
+    torch.testing.assert_close(saved_weights("out"), load_file("final.safetensors"), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "optim"), [("radam_8bit", "radam_8bit"), ("pretraining/out/checkpoint-2", "radam")]
+)
+def test_pickled_arguments_open(checkpoint, optim):
+    values = torch.load(SAVED / checkpoint / "training_args.bin", weights_only=False).to_dict()
+    assert (values["optim"], values["learning_rate"]) == (optim, 0.01)

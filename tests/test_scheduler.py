@@ -1,11 +1,13 @@
 """``get_scheduler`` in a plain torch loop."""
 
+import copy
 import inspect
 import io
 
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 
 from hf_lr_extras import RAdam, Schedule, get_scheduler, register_schedule
 from hf_lr_extras.schedules import STOCK_SCHEDULES
@@ -87,3 +89,40 @@ def test_a_users_schedule_may_not_give_a_negative_rate():
 
 def test_a_notebook_shows_a_plot():
     assert "<svg" in make()[1]._repr_svg_() and "<svg" in make(name="esm2")[1].curves[0]._repr_svg_()
+
+
+def combined(kind):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
+    ours = lambda name="warmup_linear": get_scheduler(name, optimizer, None, 4)  # noqa: E731
+    stock = torch.optim.lr_scheduler
+    build = {
+        "ours second": lambda: stock.SequentialLR(optimizer, [stock.LinearLR(optimizer, 0.25, 1, 4), ours()], [4]),
+        "ours first": lambda: stock.SequentialLR(optimizer, [ours(), stock.ExponentialLR(optimizer, 0.5)], [3]),
+        "both ours": lambda: stock.SequentialLR(optimizer, [ours("warmup_constant"), ours()], [2]),
+        "chained": lambda: stock.ChainedScheduler([ours(), stock.ConstantLR(optimizer, 0.5, 2)]),
+    }
+    return optimizer, build[kind]()
+
+
+@pytest.mark.parametrize(
+    ("kind", "shares"),
+    [
+        ("ours second", [0.25, 0.4375, 0.625, 0.8125, 1, 0.75, 0.5]),
+        ("ours first", [1, 0.75, 0.5, 1, 0.5, 0.25, 0.125]),
+        ("both ours", [1, 1, 1, 0.75, 0.5, 0.25, 0]),
+        ("chained", [0.5, 0.75, 1, 0.25, 0, 0, 0]),  # As with LambdaLR, which sets the rate anew at each step.
+    ],
+)
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), "prepare"], ids=str)
+def test_in_torchs_combinators_saved_and_loaded_at_every_step(kind, shares, order):
+    pair, rates = combined(kind), []
+    for _ in shares:
+        if order == "prepare":
+            Accelerator(cpu=True).prepare(*pair)
+        else:
+            states, pair = copy.deepcopy([part.state_dict() for part in pair]), combined(kind)
+            for index in order:
+                pair[index].load_state_dict(states[index])
+        rates += advance(*pair, 0)
+        advance(*pair, 1)
+    assert rates == pytest.approx([share * 1e-3 for share in shares], rel=1e-12, abs=0)

@@ -15,7 +15,8 @@ from hf_lr_extras.schedules.lengths import parse_length
 from hf_lr_extras.schedules.plot import Curve, Scaled
 from hf_lr_extras.schedules.spellings import SPELLINGS
 from hf_lr_extras.settings import InputError, number, overridden, read_mapping, unknown
-from hf_lr_extras.trainer import advice, checkpoints
+from hf_lr_extras.trainer import advice
+from hf_lr_extras.trainer.checkpoints import store
 from hf_lr_extras.trainer.optimizer_options import BY_FILE
 from hf_lr_extras.trainer.recipe import STOCK_DEFAULTS, Flags, Recipe
 
@@ -28,6 +29,7 @@ class Source:
     flags: dict[str, Any] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
     position: int | None = None
+    manifest: dict[str, Any] | None = None
 
 
 @dataclass
@@ -55,9 +57,9 @@ def read_source(path: str | None) -> Source:
                 f"level; there it has {', '.join(flags)}"
             )
         return Source(flags)
-    for folder in (Path(path), *checkpoints.newest_first(Path(path))):
-        if not (folder / checkpoints.UNFINISHED).exists() and (manifest := checkpoints.read_manifest(folder)):
-            return Source(manifest["flags"], manifest["defaults"], manifest["position"])
+    for folder in (Path(path), *store.newest_first(Path(path))):
+        if not (folder / store.UNFINISHED).exists() and (manifest := store.read_manifest(folder)):
+            return Source(manifest["flags"], manifest["defaults"], manifest["position"], manifest)
     raise InputError(f"{path} holds no checkpoint saved by hf-lr-extras; for one of the stock Trainer, give its flags")
 
 
@@ -102,6 +104,9 @@ def plan(source: Source, typed: dict[str, Any], label: str | None, defaults_of: 
     if run.steps == 0:
         raise InputError("max_steps is 0, but it should be at least 1")
 
+    if source.manifest:
+        run = recipe.continuing(run, source.manifest)
+
     name, notes = " ".join(filter(None, [label, recipe.flags.lr_scheduler_type])), []
     if recipe.schedule is None:
         curve, outline = _stock_curve(recipe, run)
@@ -120,7 +125,7 @@ def plan(source: Source, typed: dict[str, Any], label: str | None, defaults_of: 
 
     curves: dict[str, Curve] = {name: curve}
     for rule in recipe.rules:
-        own = rule.schedule.resolve(run) if rule.schedule else Scaled(curve, _constant(rule.multiplier))
+        own = rule.schedule.resolve_continuing(run) if rule.schedule else Scaled(curve, _constant(rule.multiplier))
         curves[f"{name} for {rule.pattern}"] = own
     if (beta2 := advice.radam_beta2(recipe)) is not None:
         curves[f"{name} x RAdam's r"] = Scaled(curve, lambda step: rectification(step + 1, beta2) or 0.0)

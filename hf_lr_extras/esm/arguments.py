@@ -55,13 +55,14 @@ class PretrainArguments(TrainingArguments):
     bf16: bool | None = flag("Compute in bf16. Default: on where a GPU supports it.")
     torch_compile: bool | None = flag("Compile the layers. Default: on with CUDA.")
     greater_is_better: bool | None = flag("For --metric_for_best_model. Default: only for accuracy.")
-    logging_steps: float = flag("Steps between log lines. Default: 50.", 50)
+    logging_steps: float | None = flag("Steps between log lines. Default: 50, or a twentieth of a shorter run.")
     eval_strategy: str | None = flag("no, steps or epoch. Default: steps. The end of a run is always evaluated.")
     eval_steps: float | None = flag("Steps between evaluations. Default: 500.", 500)
     save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", 3)
     ddp_find_unused_parameters: bool | None = flag("Passed to DDP. Default: False.", False)
 
     alternatives = presets.ALTERNATIVES
+    defaults_at_start = None  # Those of the run that is continued.
 
     def __post_init__(self) -> None:
         self._read_as_typed()
@@ -69,6 +70,8 @@ class PretrainArguments(TrainingArguments):
             self.model_size = str(self.model_size or "tiny")
         self.max_length = self.preset.max_length if self.max_length is None else self.max_length
         self.tokens_per_step = self.preset.tokens_per_step if self.tokens_per_step is None else self.tokens_per_step
+        self.logs_by_length = self.logging_steps is None
+        self.logging_steps = 50 if self.logs_by_length else self.logging_steps
         self._check()
 
         # The stock fields get their real values once the data is known.
@@ -142,10 +145,16 @@ class PretrainArguments(TrainingArguments):
 
     @property
     def corpus_cache(self) -> Path:
-        return Path(self.cache_dir or Path(constants.HF_ASSETS_CACHE, "hf_lr_extras")).expanduser()
+        if self.cache_dir:
+            return Path(self.cache_dir).expanduser()
+        shared = Path(constants.HF_ASSETS_CACHE, "hf_lr_extras")
+        nearest = next(folder for folder in (shared, *shared.parents) if os.path.exists(folder))
+        return shared if nearest.is_dir() and os.access(nearest, os.W_OK) else Path(self.output_dir, "_corpora")
 
     def default_flags(self) -> dict[str, Any]:
-        return super().default_flags() | presets.default_flags(self.preset, self.given_flags())
+        today = presets.default_flags(self.preset, self.given_flags())
+        coupled = {} if today["weight_decay"] else {"weight_decay": 0.0}
+        return super().default_flags() | today | (self.defaults_at_start or {}) | coupled
 
     def source(self, files: str | list[str] | None, dataset_name: str | None = None) -> Source | None:
         paths = tuple(Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files or ()))

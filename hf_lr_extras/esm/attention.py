@@ -9,12 +9,19 @@ from torch import Tensor
 _SCORES_IN_CACHE = 1 << 21
 
 
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy need not be waited for only from pinned memory to CUDA. Elsewhere its source might be freed first."""
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 class Spans:
     """How many tokens each protein has, on the host and as boundaries on the device."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths, self.longest = lengths, max(lengths)
-        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        self.bounds = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
 
 def _has_flash(q: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_lr_extras.esm import alphabet
+from hf_lr_extras.esm.attention import to_device
 from hf_lr_extras.esm.data.corpus import Corpus
 from hf_lr_extras.esm.data.order import EVALUATION_STREAM, STEP_STREAM, Order, generator
 from hf_lr_extras.esm.data.split import Proteins
@@ -32,7 +33,7 @@ class Packed:
 
     def to(self, device: torch.device) -> "Packed":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved: dict[str, Any] = {name: tensor.to(device, non_blocking=True) for name, tensor in tensors.items()}
+        moved: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in tensors.items()}
         return replace(self, **moved)
 
     def owners(self) -> Tensor:

@@ -5,6 +5,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from hf_lr_extras.esm import alphabet
 from hf_lr_extras.esm.presets import Preset
@@ -47,7 +48,16 @@ def build_model(config: transformers.EsmConfig, name: str | None, seed: int) -> 
     transformers.set_seed(seed)
     if name is None:
         return transformers.EsmForMaskedLM(config)
-    return transformers.EsmForMaskedLM.from_pretrained(name, config=config, dtype=torch.float32)
+    try:
+        model, report = transformers.EsmForMaskedLM.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"model_name_or_path: cannot load the weights of {name}: {error}") from None
+    absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if needed := sorted(key for key in absent if "contact_head" not in key and "inv_freq" not in key):
+        raise InputError(f"model_name_or_path: {name} has no weights that fit {needed[0]}, so those would be random")
+    return model
 
 
 def build_tokenizer() -> transformers.EsmTokenizer:

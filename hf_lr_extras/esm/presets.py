@@ -45,6 +45,7 @@ def default_flags(chosen: Preset, given: Mapping[str, Any]) -> dict[str, Any]:
         "optim": "radam",
         "lr_scheduler_type": "esm2",
         "learning_rate": chosen.peak_lr,
+        "warmup_steps": "10% up to 2000",
         "adam_beta2": 0.98,
         "weight_decay": 0.0 if coupled else chosen.weight_decay,
     }

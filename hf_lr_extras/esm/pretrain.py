@@ -1,12 +1,14 @@
 """From sequence files to a trained model in the output folder."""
 
 import math
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from accelerate import PartialState
+from huggingface_hub import HfApi
 
 from hf_lr_extras.esm import folder, loading, report, sizing
 from hf_lr_extras.esm.arguments import PretrainArguments
@@ -15,12 +17,15 @@ from hf_lr_extras.esm.data.clusters import cluster_keys
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.split import Proteins, evaluation_sample, split
-from hf_lr_extras.esm.metrics import no_context_perplexity
+from hf_lr_extras.esm.metrics import diverged_loss, no_context_perplexity
 from hf_lr_extras.esm.model import EsmForMaskedLM, packs_exactly
 from hf_lr_extras.esm.trainer import EsmTrainer
+from hf_lr_extras.files import read_json, write_json
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer import engines, resuming
+from hf_lr_extras.trainer import engines
+from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.trainer.overriding import overriding
 
 
 class Data(NamedTuple):
@@ -68,6 +73,8 @@ def build_trainer(args: PretrainArguments, config: Any, data: Data) -> EsmTraine
         EsmTrainer.get_optimizer_cls_and_kwargs(args, model)  # Only for its errors, which train() would raise later.
         return EsmTrainer(model, args, **steps, processing_class=tokenizer, no_context_perplexity=data.no_context)
     except (ImportError, RuntimeError, ValueError) as error:  # Flags that clash, or that need another package.
+        if isinstance(error, RuntimeError) and "install" not in str(error):
+            raise
         raise InputError(str(error).strip()) from error
 
 
@@ -79,14 +86,18 @@ def pretrain(args: PretrainArguments) -> None:
     config = loading.preset_config(args.preset) if name is None else loading.released_config(name, args.max_length)
     data, output = load_data(args), Path(args.output_dir)
     if data.order is None or (args.evaluate_only and data.held_out):
-        if folder.holds_a_model(output):
-            raise InputError(f"{output} holds a model, whose results this would overwrite; choose another --output_dir")
+        folder.check_free_for_results(output)
         trainer = build_trainer(args, config, data._replace(order=None))
         trainer.model.to(args.device)  # A sharding engine would place it only for training.
-        _evaluate(trainer, output)
+        metrics = _evaluate(trainer)
+        if args.is_main_process:
+            with folder.writing(output):
+                write_json(output / folder.EVAL_RESULTS, metrics)
         return
 
     args.max_steps = sizing.run_length(args, data.order.tokens_per_epoch)
+    if args.logs_by_length:
+        args.logging_steps = min(50, max(args.max_steps // 20, 1))
     for event in ("logging", "eval", "save"):  # To the stock loop the whole run is one epoch.
         if getattr(args, f"{event}_strategy") == "epoch":
             steps = math.ceil(data.order.tokens_per_epoch / data.order.tokens_per_step)
@@ -102,13 +113,17 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
         **{name: getattr(args, name) for name in ("seed", "data_seed", "tokens_per_step", "max_length")},
     }
     folder.check_same_run(output, identity)
-    finished = folder.read_json(output / folder.TRAIN_RESULTS).get("global_step", 0)
+    finished = folder.finished_at(output)
     if finished >= args.max_steps:
         logger.info(
             "%s is finished, at step %d, and stays as it is. A larger --max_steps continues it.", output, finished
         )
         return
-    checkpoint, origin = _checkpoint(args, identity, output, finished)
+    checkpoint, origin = folder.starting_point(output, args.resume_from_checkpoint, identity)
+    if checkpoint is not None:
+        args.defaults_at_start = store.read_manifest(checkpoint).get("defaults", {})
+        if (step := read_json(checkpoint / store.TRAINER_STATE)["global_step"]) > args.max_steps:
+            raise InputError(f"max_steps is {args.max_steps}, but {checkpoint} is at step {step} already")
     PartialState().wait_for_everyone()
     if args.is_main_process:
         folder.claim(output, identity | {folder.ORIGIN: origin})
@@ -122,71 +137,51 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
         args.max_steps * order.tokens_per_step / order.tokens_per_epoch,
     )
     results = trainer.train(checkpoint or False).metrics
-    evaluation = _evaluate(trainer, output) if data.held_out else {}
+    if not (loss := trainer.current_loss()) <= diverged_loss(config):
+        raise trainer.divergence(loss)
+    evaluation = _evaluate(trainer) if data.held_out else {}
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    trainer.save_model()
-    if args.is_main_process:
-        state = trainer.state
+    with folder.staging(output, args.is_main_process) as staged:
+        with overriding(args, push_to_hub=False):
+            trainer.save_model(str(staged))
+        if not args.is_main_process:
+            return
+        state, card = trainer.state, report.card_name(output)
         totals = {"global_step": state.global_step, "num_input_tokens_seen": state.num_input_tokens_seen}
         recipe = args.recipe()
         settings = identity | {"train_data": str(args.source(args.train_file, args.dataset_name))}
         settings |= {"max_steps": args.max_steps, "precision": args.mixed_precision, "schedule": trainer.schedule_text}
         settings |= {"optim": recipe.flags.optim, **(recipe.optimizer_settings or {})}
-        report.plot_history(output, state.log_history, data.no_context)
-        report.write_card(output, settings, totals | evaluation)
-        trainer.save_state()
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            settings["weights_from"] = state.best_model_checkpoint
+        no_context = evaluation.get("eval_no_context_perplexity", data.no_context)
+        report.plot_history(staged, state.log_history, no_context)
+        report.write_card(staged / card, settings, totals | evaluation)
+        state.save_to_json(str(staged / store.TRAINER_STATE))
+        if evaluation:
+            write_json(staged / folder.EVAL_RESULTS, evaluation)
         launch = {"world_size": args.world_size, "engine": type(trainer.model_wrapped).__name__}
-        # Last of all, because this file marks the run as finished.
-        folder.write_json(output / folder.TRAIN_RESULTS, results | totals | launch)
-        logger.info("Saved the model in %s.", output)
+        write_json(staged / folder.TRAIN_RESULTS, results | totals | launch)
+        written = [file.name for file in staged.iterdir()]
+        folder.publish(output)
+    logger.info("Saved the model in %s.", output)
+    if args.push_to_hub:
+        upload = {"repo_id": trainer.hub_model_id, "revision": args.hub_revision, "commit_message": "End of training"}
+        HfApi(token=args.hub_token).upload_folder(folder_path=output, allow_patterns=[*written, "README.md"], **upload)
+        shutil.rmtree(output / "_hub", ignore_errors=True)
 
 
-def _checkpoint(
-    args: PretrainArguments, identity: dict[str, Any], output: Path, finished: int
-) -> tuple[str | None, str | None]:
-    """Where to continue from, and the named checkpoint that the run went on from.
-
-    A named checkpoint counts only until the run has one of its own, so that the same command continues it.
-    """
-    request = resuming.read_request(args.resume_from_checkpoint)
-    origin = folder.read_json(output / folder.RUN).get(folder.ORIGIN)
-    checkpoint = resuming.choose_checkpoint(True, output) if request is True else resuming.newest_whole(output)
-    if isinstance(request, Path):
-        named = request.resolve()
-        if checkpoint is None or Path(checkpoint).resolve() == named:
-            checkpoint = resuming.choose_checkpoint(request, output)
-            if (named.parent / folder.RUN).exists():
-                folder.check_same_run(named.parent, identity)
-        elif origin != str(named):
-            raise InputError(
-                f"going on from {request} would abandon {checkpoint}. To branch, choose another --output_dir; "
-                "to continue, leave out --resume_from_checkpoint"
-            )
-        origin = str(named)
-    if checkpoint is None:
-        if finished:
-            raise InputError(
-                f"{output} is finished and has no checkpoint to continue from; choose another --output_dir"
-            )
-        return None, None
-    if (step := folder.read_json(Path(checkpoint, "trainer_state.json"))["global_step"]) > args.max_steps:
-        raise InputError(f"max_steps is {args.max_steps}, but {checkpoint} is at step {step} already")
-    return str(checkpoint), origin
-
-
-def _evaluate(trainer: EsmTrainer, output: Path) -> dict[str, float]:
+def _evaluate(trainer: EsmTrainer) -> dict[str, float]:
     current = trainer.evaluated and trainer.evaluated[0] == trainer.state.global_step
     metrics = (
         trainer.evaluated[1]
         if trainer.evaluated and current and not trainer.args.load_best_model_at_end
         else trainer.evaluate()
     )
-    if trainer.args.is_main_process:
-        folder.write_json(output / folder.EVAL_RESULTS, metrics)
     logger.info(
         "Validation perplexity %.2f; the best without context is %.2f.",
         metrics["eval_perplexity"],
-        trainer.no_context_perplexity,
+        metrics["eval_no_context_perplexity"],
     )
     return metrics

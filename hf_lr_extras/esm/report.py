@@ -3,13 +3,16 @@
 import json
 import math
 import re
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_64_hexdigest
+
+from hf_lr_extras.esm.folder import PLOT
 from hf_lr_extras.schedules.plot import draw
 
-PLOT = "training.png"
-_OPENING = "---\nlibrary_name: transformers\npipeline_tag: fill-mask\ntags: [esm, protein]\n---\n\n"
+_SIGNATURE = "<!-- hf-lr-extras rewrites this card only while it is unchanged: {} -->\n"
 
 
 def plot_history(folder: Path, history: list[dict[str, Any]], no_context: float) -> None:
@@ -22,21 +25,34 @@ def plot_history(folder: Path, history: list[dict[str, Any]], no_context: float)
     draw({"loss": losses, "learning rate": {"rate": line("learning_rate")}}, folder / PLOT, "png")
 
 
-def write_card(folder: Path, recipe: dict[str, Any], results: dict[str, Any]) -> None:
+def _signed(text: bytes) -> bytes:
+    return text + _SIGNATURE.format(xxh3_64_hexdigest(text)).encode()
+
+
+def card_name(folder: Path) -> str:
+    """The first name that is free, or that a card of ours has with nothing added to it."""
+    for name in chain(["README.md", "model_card.md"], (f"model_card_{number}.md" for number in count(2))):
+        if not (folder / name).exists():
+            break
+        text = (folder / name).read_bytes()
+        if text == _signed(text[: -len(_signed(b""))]):
+            break
+    return name
+
+
+def write_card(card: Path, recipe: dict[str, Any], results: dict[str, Any]) -> None:
     """The settings go in as JSON in a code block, so that no path or name is read as Markdown."""
     settings = json.dumps(recipe, indent=2, default=str)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", settings))])
     rows = "".join(
         f"| {name} | {value:,{'' if isinstance(value, int) else '.4g'}} |\n" for name, value in results.items()
     )
-    card = folder / "README.md"
-    if card.exists() and not card.read_text("utf-8", "replace").startswith(_OPENING):  # It is the user's own.
-        card = folder / "model_card.md"
-    card.write_text(
-        f"{_OPENING}# ESM-2 protein language model\n\n"
+    text = (
+        "---\nlibrary_name: transformers\npipeline_tag: fill-mask\ntags: [esm, protein]\n---\n\n"
+        "# ESM-2 protein language model\n\n"
         "Trained by masked language modelling with hf-lr-extras. It loads with `AutoModelForMaskedLM` and "
         "`AutoTokenizer` from transformers alone.\n\n"
         f"## Results\n\n| Measure | Value |\n|---|---|\n{rows}\n![Loss and learning rate]({PLOT})\n\n"
-        f"## Recipe\n\n{fence}json\n{settings}\n{fence}\n",
-        encoding="utf-8",
+        f"## Recipe\n\n{fence}json\n{settings}\n{fence}\n\n"
     )
+    card.write_bytes(_signed(text.encode()))

@@ -1,8 +1,10 @@
 """The Trainer for token-budget steps: one item of the loader is one update, in as many batches as it needs."""
 
+import math
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm import tqdm
+from transformers import TrainerCallback
 
+from hf_lr_extras.esm import alphabet, folder
 from hf_lr_extras.esm.batches import EvaluationSteps, Packed
-from hf_lr_extras.esm.metrics import perplexity
+from hf_lr_extras.esm.metrics import diverged_loss, no_context_perplexity_of_targets, perplexity
+from hf_lr_extras.settings import RunError
+from hf_lr_extras.trainer.checkpoints.preemption import PatientLoader
+from hf_lr_extras.trainer.guard import MOST_SKIPS_IN_A_ROW
+from hf_lr_extras.trainer.overriding import overriding
 from hf_lr_extras.trainer.trainer import Trainer
 
 
@@ -39,24 +47,33 @@ def _score(model: torch.nn.Module, batch: Packed) -> tuple[Tensor, Tensor]:
     return F.cross_entropy(logits, batch.labels, reduction="sum"), (logits.argmax(-1) == batch.labels).sum()
 
 
+class _LogLastStep(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
+
+
 class EsmTrainer(Trainer):
     seconds_between_saves = 30 * 60
+    control: Any
 
     def __init__(self, *args: Any, no_context_perplexity: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.no_context_perplexity = no_context_perplexity
         self.evaluated: tuple[int, dict[str, float]] | None = None
+        self.add_callback(_LogLastStep)
         self._flops_per_token = 6 * self.model.num_parameters(exclude_embeddings=True)
+        self._lost_in_a_row = 0
         self._start_interval()
 
     def _start_interval(self) -> None:
         self._correct = torch.zeros((), dtype=torch.int64, device=self.args.device)
         self._tokens = self._targets = 0
+        self._losses: list[float] = []
         self._started: float | None = None
 
     def get_train_dataloader(self) -> DataLoader:
         args = self.args
-        return DataLoader(
+        return PatientLoader(
             self.train_dataset,
             batch_size=None,
             sampler=_RemainingSteps(self),
@@ -88,7 +105,58 @@ class EsmTrainer(Trainer):
         self.state.num_input_tokens_seen += inputs["tokens"]
         self._tokens += inputs["tokens"]
         self._targets += inputs["targets"]
-        return torch.stack(losses).sum()
+        loss = self.accelerator.reduce(torch.stack(losses).sum(), "mean")
+        self._note_loss(loss.item(), inputs["targets"])
+        return loss
+
+    def _note_loss(self, loss: float, targets: int) -> None:
+        if targets and math.isfinite(loss):
+            self._losses.append(loss)
+        self._lost_in_a_row = 0 if loss <= diverged_loss(self.model.config) else self._lost_in_a_row + 1
+        if self._lost_in_a_row > MOST_SKIPS_IN_A_ROW:
+            raise self.divergence(loss)
+
+    def divergence(self, loss: float) -> RunError:
+        return RunError(
+            f"The run has diverged: at step {self.state.global_step} its loss is {loss:.3g}, where uniform guessing "
+            f"gives {math.log(self.model.config.vocab_size):.2f}. {self.advice_after_divergence()}"
+        )
+
+    def advice_after_divergence(self) -> str:
+        last = self.saver.last_healthy
+        return (
+            f"Try a --learning_rate well below {self.args.learning_rate:g}, or a longer --warmup_steps. The same "
+            f"command then {f'continues from the last good checkpoint, {last}' if last else 'starts anew'}."
+        )
+
+    @torch.no_grad()
+    def current_loss(self) -> float:
+        """The loss of the weights as they are now, on one batch of the coming step."""
+        batch = self.train_dataset[self.state.global_step]["batches"][0].to(self.args.device)
+        self.model_wrapped.eval()
+        with self.accelerator.autocast():
+            loss = _score(self.model_wrapped, batch)[0]
+        loss, targets = self.accelerator.reduce(torch.stack([loss, batch.labels.ne(alphabet.IGNORED).sum()]), "sum")
+        return (loss / targets.clamp(min=1)).item()
+
+    def is_healthy(self) -> bool:
+        return super().is_healthy() and self.current_loss() <= diverged_loss(self.model.config)
+
+    def choose_checkpoint(self, request: Any) -> Path | None:
+        return request or None  # The command has chosen and checked it.
+
+    @contextmanager
+    def saving(self, checkpoint: Path) -> Iterator[None]:
+        with folder.writing(checkpoint), super().saving(checkpoint):
+            yield
+
+    @contextmanager
+    def pushing(self) -> Iterator[None]:
+        """transformers uploads the output folder after copying the checkpoint's model into it, so it gets another."""
+        uploaded = Path(self.args.output_dir, "_hub")
+        uploaded.mkdir(exist_ok=True)
+        with folder.writing(uploaded), overriding(self.args, output_dir=str(uploaded)):
+            yield
 
     def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         loss, correct = _score(model, inputs["batch"].to(self.args.device))
@@ -101,6 +169,7 @@ class EsmTrainer(Trainer):
             correct = self.accelerator.reduce(self._correct, "sum").item()
             speed = self._tokens / (time.perf_counter() - self._started)
             tokens_left = (self.state.max_steps - self.state.global_step) * self.args.tokens_per_step
+            logs["loss"] = sum(self._losses) / len(self._losses) if self._losses else math.nan
             logs |= {
                 "perplexity": perplexity(logs["loss"]),
                 "no_context_perplexity": self.no_context_perplexity,
@@ -123,18 +192,23 @@ class EsmTrainer(Trainer):
         steps, model, started = eval_dataset or self.eval_dataset, self.model_wrapped, time.perf_counter()
         model.eval()
         sums, targets, tokens = torch.zeros(2, dtype=torch.float64), 0, 0
+        pairs = torch.zeros(2 * [self.model.config.vocab_size], dtype=torch.int64)
         quiet = self.args.disable_tqdm or not self.is_world_process_zero()
         for index in tqdm(range(len(steps)), "Evaluating", leave=False, disable=quiet, delay=2):
             step = steps[index]
             with self.accelerator.autocast():
                 scores = [torch.stack(_score(model, batch.to(self.args.device))) for batch in step["batches"]]
             sums += self.accelerator.reduce(torch.stack(scores).sum(0), "sum").cpu()
+            for batch in step["batches"]:
+                real = batch.labels != alphabet.IGNORED
+                pairs.index_put_((batch.labels[real], batch.input_ids[batch.targets[real]]), torch.tensor(1), True)
             targets, tokens = targets + step["targets"], tokens + step["tokens"]
         loss, accuracy = (sums / max(targets, 1)).tolist()
+        pairs = self.accelerator.reduce(pairs.to(self.args.device), "sum").cpu()
         metrics = {
             "eval_loss": loss,
             "eval_perplexity": perplexity(loss),
-            "eval_no_context_perplexity": self.no_context_perplexity,
+            "eval_no_context_perplexity": no_context_perplexity_of_targets(pairs.numpy()),
             "eval_accuracy": accuracy,
             "eval_samples": len(steps.proteins.members),
             "eval_targets": targets,

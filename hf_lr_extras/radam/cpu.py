@@ -40,6 +40,16 @@ TILE = 1 << 14
 inline = njit(error_model="numpy", forceinline=True)
 
 
+def _parallel(**options: Any) -> Callable[[Any], Any]:
+    def compile_lazily(function: Any) -> Any:
+        try:
+            return njit(function, parallel=True, cache=True, **options)
+        except RuntimeError:  # No folder can be written, so every process compiles for itself.
+            return njit(function, parallel=True, **options)
+
+    return compile_lazily
+
+
 @intrinsic
 def _pointer(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -101,7 +111,7 @@ def _tile(table: Any, ends: Any, index: int) -> Any:
 def _update_kernel(kind: int, bits: int) -> Callable[..., None]:
     stored, width = (np.float32, 4) if kind == FP32 else (np.int16, 2)
 
-    @njit(parallel=True, cache=True, error_model="numpy")
+    @_parallel(error_model="numpy")
     def full(table: Any, ends: Any, c: Any, factor: Any) -> None:
         for index in prange(ends[-1]):
             row, start, n = _tile(table, ends, np.int64(index))
@@ -118,7 +128,7 @@ def _update_kernel(kind: int, bits: int) -> Callable[..., None]:
                 else:
                     weight[i], remainder[i] = _narrow(p, 0x8000, kind)
 
-    @njit(parallel=True, cache=True, error_model="numpy")
+    @_parallel(error_model="numpy")
     def quantized(table: Any, ends: Any, c: Any, factor: Any) -> None:
         for index in prange(ends[-1]):
             row, tile_start, length = _tile(table, ends, np.int64(index))
@@ -159,7 +169,7 @@ def _update_kernel(kind: int, bits: int) -> Callable[..., None]:
 def _norm_kernel(kind: int) -> Callable[..., None]:
     stored, width = (np.float32, 4) if kind == FP32 else (np.int16, 2)
 
-    @njit(parallel=True, cache=True, fastmath={"reassoc", "contract"})
+    @_parallel(fastmath={"reassoc", "contract"})
     def squares(table: Any, ends: Any, sums: Any) -> None:
         for index in prange(ends[-1]):
             row, start, n = _tile(table, ends, np.int64(index))

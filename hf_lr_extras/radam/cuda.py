@@ -3,12 +3,22 @@
 # Triton reads annotations as kernel types, so only compile-time arguments carry one.
 # mypy: disable-error-code="no-untyped-def"
 
+import os
+import tempfile
+
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
 from hf_lr_extras.radam import formats, work
+
+try:
+    os.makedirs(triton.knobs.cache.dir, exist_ok=True)
+    tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
+except OSError:  # A read-only home. Triton cannot compile without a folder to write to.
+    _cache = tempfile.TemporaryDirectory()
+    triton.knobs.cache.dir = _cache.name
 
 KINDS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 TILES = {32: (1024, 4), 8: (2048, 4)}

@@ -31,6 +31,8 @@ def one_pass(kernel: str, device: torch.device, dtype: torch.dtype) -> ModuleTyp
     library = _ONE_PASS.get(device.type)
     if kernel == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         library = "triton"
+    if kernel in _MODULES and kernel != library:
+        raise InputError(f"kernel={kernel!r} does not run on {device.type} tensors; kernel='auto' takes one that does")
     return _load(library) if library and kernel in ("auto", library) and dtype != torch.float64 else None
 
 

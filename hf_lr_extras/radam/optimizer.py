@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from hf_lr_extras.radam import formats, kernels
 from hf_lr_extras.radam.coefficients import RAdamSettings
 from hf_lr_extras.radam.norm import global_norm
-from hf_lr_extras.radam.planning import Planner, dense
+from hf_lr_extras.radam.planning import Planner, dense, reduced_gradient
 from hf_lr_extras.radam.staging import staged
 from hf_lr_extras.radam.state import conform
 from hf_lr_extras.radam.work import addresses
@@ -65,6 +65,7 @@ class RAdam(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group({**param_group, **_validated({**self.defaults, **param_group})})
 
+    @torch.compiler.disable  # The kernels are compiled already, and work on addresses that no graph could follow.
     @torch.no_grad()
     def clip_next_step(self, max_norm: float, params: Iterable[Tensor] | None = None) -> Tensor:
         """Return the gradient norm, and make the next ``step`` act as if ``clip_grad_norm_`` had been called.
@@ -72,7 +73,7 @@ class RAdam(torch.optim.Optimizer):
         That saves the pass that rescales the gradients. The norm is over ``params``, by default the optimizer's own.
         """
         params = (p for group in self.param_groups for p in group["params"]) if params is None else params
-        norm = global_norm([dense(grad) for p in params if (grad := p.grad) is not None], self.defaults["kernel"])
+        norm = global_norm([dense(reduced_gradient(p)) for p in params if p.grad is not None], self.defaults["kernel"])
         self._grad_factor = None if max_norm == torch.inf else (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
         return norm
 
@@ -80,6 +81,7 @@ class RAdam(torch.optim.Optimizer):
         self._grad_factor = None
         super().zero_grad(set_to_none)
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Make one update. It is refused before anything changes if a gradient is sparse."""

@@ -39,6 +39,13 @@ def dense(grad: Tensor) -> Tensor:
     return grad
 
 
+def reduced_gradient(param: Any) -> Tensor:
+    """A DTensor's gradient may still be a sum to be taken over ranks, or be split otherwise than its weight."""
+    if hasattr(param.grad, "placements") and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+    return param.grad
+
+
 def _piece(param: Tensor, grad: Tensor, state: dict[str, Any], extra: str | None, sharded: bool, key: int) -> Piece:
     tensors: Any = (param, grad, state["exp_avg"], state["exp_avg_sq"], extra and state[extra], key)
     return tuple(map(local, tensors)) if sharded else tensors  # type: ignore[return-value]
@@ -55,6 +62,8 @@ class Planner:
         for index, param in enumerate(group["params"], first_index):
             if (grad := param.grad) is None:
                 continue
+            if type(grad) is not Tensor:
+                grad = reduced_gradient(param)
             state, dtype, checked = all_states[param], param.dtype, self._checked.get(id(param))
             if checked is None or not state:
                 checked = self._check(param, grad, state, bits)

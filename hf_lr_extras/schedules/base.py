@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Self
 
@@ -95,6 +96,29 @@ class Schedule(Settings):
 
         given = {name: in_steps(name, value) for name, value in self if value is not None}
         return self.parse(self.defaults(given, run) | given, self.name)
+
+    def with_default_warmup(self, length: int | Span, run: Run) -> Self:
+        """Take this warm-up unless the schedule has one, and no longer than its other settings allow."""
+        if self.warmup_steps is not None:
+            return self
+        limits = [getattr(self, name, None) for name in ("decay_start", "total_steps")]
+        steps = min(run.to_steps(each, "warmup_steps") for each in (length, *limits) if each is not None)
+        return self.with_warmup(steps, run)
+
+    def with_warmups_of(self, resolved: Any) -> Self:
+        """This schedule, with the warm-up that it had when it was ``resolved`` for another run."""
+        return self.parse({**dict(self), "warmup_steps": resolved.warmup_steps}, self.name)
+
+    def warmups(self) -> list[range]:
+        """The steps of each warm-up of a resolved schedule."""
+        stages = pairwise(self.outline())
+        return [range(start, stop) for (start, label), (stop, _) in stages if label.endswith("warm-up")]
+
+    def resolve_continuing(self, run: Run, default_warmup: int | Span | None = None) -> "Schedule":
+        """Like ``resolve``, with the warm-up measured against ``run.warmup_basis`` if there is one."""
+        basis = replace(run, steps=run.warmup_basis or run.steps)
+        schedule = self.with_default_warmup(default_warmup, basis) if default_warmup else self
+        return (schedule.with_warmups_of(schedule.resolve(basis)) if run.warmup_basis else schedule).resolve(run)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values from which ``make_schedule(**values)`` builds an equal schedule."""

@@ -103,6 +103,9 @@ class Esm2(FromInitialRate):
     def own_rates(self) -> tuple[float, ...]:
         return super().own_rates() if self.on_use else ()
 
+    def with_default_warmup(self, length: int | Span, run: Run) -> Self:
+        return self  # It has a default of its own.
+
     def resolve(self, run: Run) -> Schedule:
         return super().resolve(run) if self.on_use else Constant().resolve(run)
 

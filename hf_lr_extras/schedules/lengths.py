@@ -2,13 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from hf_lr_extras.settings import SIZES, InputError, number
+from hf_lr_extras.settings import SIZES, InputError, number, whole
 
 _LENGTH = re.compile(r"(?P<amount>[\d_.]+(?:e[+-]?\d{1,2})?)\s*(?P<size>[kmbt])?\s*(?P<unit>%|(?:step|epoch|token)s?)?")
 
@@ -20,20 +20,25 @@ class Span:
     amount: Fraction
     unit: str
     text: str = field(compare=False)
+    most: int | None = None
+    """A limit on the steps."""
 
     @property
     def is_plain_number(self) -> bool:
-        return self.text[-1].isdigit()
+        return self.most is None and self.text[-1].isdigit()
 
     def __str__(self) -> str:
         return self.text
 
 
 def parse_length(value: Any) -> int | Span:
-    """Read ``2000``, ``"1e5"``, ``0.1``, ``"10%"``, ``"2 epochs"`` or ``"5B tokens"``."""
+    """Read ``2000``, ``"1e5"``, ``0.1``, ``"10%"``, ``"2 epochs"``, ``"5B tokens"`` or ``"10% up to 2000"``."""
     if isinstance(value, Span):
         return value
     text = str(value).strip()
+    first, limited, limit = text.lower().partition(" up to ")
+    if limited and isinstance(length := parse_length(first), Span):
+        return replace(length, text=text, most=whole(limit.strip()))
     match = _LENGTH.fullmatch(text.lower())
     if not match:
         raise InputError(f'{value!r} is not a length; write steps (2000), "10%", "2 epochs" or "5B tokens", from 0 up')
@@ -75,6 +80,8 @@ class Run:
     tokens_per_step: int | None = None
     phase_steps: int | None = None
     """Inside a sequence, the length of the phase."""
+    warmup_basis: int | None = None
+    """Where a run has been made longer after its warm-up, the length that the warm-up is still measured against."""
 
     @property
     def horizon(self) -> int | None:
@@ -92,4 +99,5 @@ class Run:
         }[length.unit]
         if not steps_per_unit:
             raise InputError(f"{setting} is {length.text!r}, which needs {needs}; give that, or write it in steps")
-        return math.ceil(length.amount * Fraction(steps_per_unit))
+        steps = math.ceil(length.amount * Fraction(steps_per_unit))
+        return steps if length.most is None else min(steps, length.most)

@@ -52,7 +52,16 @@ def draw(panels: Mapping[str, Mapping[str, Points]], file: str | PathLike[str] |
         figure = Figure(figsize=(9, 1 + 2.6 * len(panels)), layout="constrained")
         column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         for axes, (quantity, lines) in zip(column, panels.items(), strict=True):
-            drawn = [axes.plot([x for x, _ in line], [y for _, y in line], linewidth=1.3)[0] for line in lines.values()]
+            drawn = [
+                axes.plot(
+                    [x for x, _ in line],
+                    [y for _, y in line],
+                    linewidth=1.3,
+                    marker="o" if len(line) <= 20 else "",
+                    markersize=3,
+                )[0]
+                for line in lines.values()
+            ]
             axes.legend(drawn, list(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
             axes.set_ylabel(quantity)
             axes.grid(alpha=0.3)

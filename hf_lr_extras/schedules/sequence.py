@@ -69,9 +69,21 @@ class Sequence(Schedule):
         peaks = [p.schedule.own_rates() for p in self.phases if "peak_lr" not in self._carried(p, 0.0)]
         return super().own_rates() or (sum(peaks, ()) if all(peaks) else ())
 
+    def _starting_with(self, *schedules: Schedule) -> Self:
+        changed = [replace(phase, schedule=new) for phase, new in zip(self.phases, schedules, strict=False)]
+        return self.parse({"peak_lr": self.peak_lr, "phases": (*changed, *self.phases[len(changed) :])}, self.name)
+
     def with_warmup(self, flag: int | Span, run: Run | None) -> Self:
-        first = replace(self.phases[0], schedule=self.phases[0].schedule.with_warmup(flag, run))
-        return self.parse({"peak_lr": self.peak_lr, "phases": (first, *self.phases[1:])}, self.name)
+        return self._starting_with(self.phases[0].schedule.with_warmup(flag, run))
+
+    def with_default_warmup(self, length: int | Span, run: Run) -> Self:
+        first = self.phases[0]
+        steps = min(run.to_steps(each, "length") for each in (length, first.length) if each is not None)
+        return self._starting_with(first.schedule.with_default_warmup(steps, run))
+
+    def with_warmups_of(self, resolved: Any) -> Self:
+        pairs = zip(self.phases, resolved.phases, strict=True)
+        return self._starting_with(*(phase.schedule.with_warmups_of(old.schedule) for phase, old in pairs))
 
     @staticmethod
     def _carried(phase: Phase, rate: float) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -65,9 +66,6 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
 
     if TYPE_CHECKING:  # Annotations here would make fields of them.
         lr_scheduler_kwargs: Any = None
-        steps_per_epoch: float | None = None
-    else:
-        steps_per_epoch = None  # The Trainer sets it once it has the data.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -158,7 +156,10 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         return recipe
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        return self.recipe().stock_warmup(Run(0.0, num_training_steps, self.steps_per_epoch, self.tokens_per_step))
+        recipe = self.recipe()
+        if recipe.schedule or recipe.rules or recipe.flags.layerwise_lr_decay != 1:
+            _refuse_other_trainers("create_scheduler")
+        return recipe.stock_warmup(Run(0.0, num_training_steps, None, self.tokens_per_step))
 
     def set_optimizer(self, name: str = "adamw_torch", *args: Any, **kwargs: Any) -> Self:
         stock = super().set_optimizer
@@ -184,7 +185,19 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         return self
 
     def to_dict(self) -> dict[str, Any]:
+        if type(self) in (TrainingArguments, Seq2SeqTrainingArguments):
+            _refuse_other_trainers("__init__", asking="trl.")
         return {key: _plain(value) if isinstance(value, Name) else value for key, value in super().to_dict().items()}
+
+
+def _refuse_other_trainers(method: str, asking: str = "transformers.") -> None:
+    """Explain, if the caller's caller is that method of a Trainer which would drop or choke on our flags."""
+    caller = sys._getframe(2)
+    if caller.f_code.co_name == method and caller.f_globals["__name__"].startswith(asking):
+        raise TypeError(
+            f"{type(caller.f_locals['self']).__name__} cannot use hf-lr-extras' flags. Take hf_lr_extras.Trainer, or "
+            "put TrainerMixin before the trainer's class and ArgumentsMixin before the class of its arguments"
+        )
 
 
 def _plain(value: Any) -> Any:
@@ -195,7 +208,8 @@ def flags_of(args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The given flags and the defaults, of our arguments or of stock ones."""
     if isinstance(args, ArgumentsMixin):
         return args.given_flags(), args.default_flags()
-    return {name: _plain(getattr(args, name, None)) for name in STOCK_DEFAULTS.keys() | {"lr_scheduler_kwargs"}}, {}
+    given = {name: _plain(getattr(args, name, None)) for name in STOCK_DEFAULTS.keys() | {"lr_scheduler_kwargs"}}
+    return given, {}
 
 
 def recipe_of(args: Any) -> Recipe:

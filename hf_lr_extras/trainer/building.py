@@ -1,5 +1,7 @@
 """From a recipe to a torch optimizer and scheduler."""
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +30,23 @@ def optimizer_class_and_settings(recipe: Recipe, model: nn.Module | None) -> tup
     return _CLASSES.get(recipe.flags.optim, RAdam), settings
 
 
+def with_flags(named: tuple[Any, Any], recipe: Recipe, given: Mapping[str, Any]) -> tuple[Any, Any]:
+    """``optimizer_cls_and_kwargs`` with the rate, and with the other flags that were given and that the class takes."""
+    (kind, settings), flags = named, recipe.flags
+    accepted = inspect.signature(kind).parameters
+    passed: dict[str, Any] = {"lr": flags.learning_rate} if "lr" in accepted else {}
+    for key, names, value in (
+        ("lr", ["learning_rate"], flags.learning_rate),
+        ("betas", ["adam_beta1", "adam_beta2"], (flags.adam_beta1, flags.adam_beta2)),
+        ("eps", ["adam_epsilon"], flags.adam_epsilon),
+    ):
+        if key in accepted and (typed := [name for name in names if name in given]):
+            passed[key], own = value, settings.get(key, value)
+            if own is not None and (tuple(own) if isinstance(own, list) else own) != value:
+                raise InputError(f"{key} is given twice: {typed[0]} says {value}, optimizer_cls_and_kwargs says {own}")
+    return kind, passed | settings
+
+
 def _unscaled_rates(optimizer: Optimizer) -> list[float]:
     return [g[groups.KEY]["unscaled_lr"] if groups.KEY in g else initial_rate(g) for g in optimizer.param_groups]
 
@@ -49,7 +68,7 @@ def build_scheduler(recipe: Recipe, optimizer: Optimizer, run: Run, stock: Any) 
     curves: list[Any] = [recipe.resolve(run)] * len(scales) if stock is None else list(stock.lr_lambdas)
     for index, schedule in enumerate(own):
         if schedule is not None:
-            curves[index] = schedule.resolve(run)
+            curves[index] = schedule.resolve_continuing(run)
         elif stock is not None:
             scales[index] = stock.base_lrs[index]
     return Scheduler(optimizer, curves, scales)
@@ -67,7 +86,9 @@ def announce(recipe: Recipe, optimizer: Optimizer, run: Run, stock_warmup: int) 
         schedule = recipe.resolve(run)
         text, outline = str(schedule), schedule.outline()
     for rule in recipe.rules:
-        text += f"; {rule.pattern!r}: {rule.schedule.resolve(run) if rule.schedule else f'x{rule.multiplier:g}'}"
+        text += (
+            f"; {rule.pattern!r}: {rule.schedule.resolve_continuing(run) if rule.schedule else f'x{rule.multiplier:g}'}"
+        )
     logger.info("Schedule for %s steps: %s", f"{run.steps:,}", text)
     for caution in advice.cautions(outline, run.steps, advice.radam_beta2(recipe)):
         logger.warning(caution)

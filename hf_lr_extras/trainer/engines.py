@@ -4,10 +4,19 @@ import gc
 import os
 from typing import Any
 
+import torch
 from accelerate import PartialState
 
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.recipe import Recipe
+
+
+def on_any_process(flags: list[bool], device: torch.device) -> list[bool]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return flags
+    votes = torch.tensor(flags, dtype=torch.int32, device=device)
+    torch.distributed.all_reduce(votes)
+    return [count > 0 for count in votes.tolist()]
 
 
 def check_launch(world_size: int) -> None:

@@ -73,3 +73,14 @@ def split_groups(optimizer: Optimizer, model: nn.Module, recipe: Recipe) -> None
         about = {"label": label, "rule": rule, "factor": factor, "unscaled_lr": float(source["lr"])}
         groups.append({**source, "params": params, "lr": source["lr"] * factor, KEY: about})
     optimizer.param_groups[:] = groups
+
+
+def labelled_rates(optimizer: Optimizer) -> dict[str, float]:
+    """What is logged for the groups that ``split_groups`` made."""
+    return {f"learning_rate/{g[KEY]['label']}": float(g["lr"]) for g in optimizer.param_groups if KEY in g}
+
+
+def main_rate(optimizer: Optimizer, first_rate: float) -> float:
+    """The main curve's rate, from that of the first group, which may be a layer with a share of it."""
+    first = optimizer.param_groups[0].get(KEY)
+    return first_rate / (first["factor"] if first and first["rule"] < 0 else 1)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -85,6 +85,7 @@ class Recipe:
     """``None`` where transformers builds the schedule."""
     warmup: int | Span | None
     """The ``warmup_steps`` flag, if it was given."""
+    default_warmup: int | Span
     rules: tuple[GroupRule, ...]
 
     @classmethod
@@ -93,7 +94,8 @@ class Recipe:
         given = present(given)
         flags = Flags.parse({**defaults, **given}, "arguments")
         config = None if flags.optimizer_config is None else OptimizerConfig.parse(flags.optimizer_config)
-        warmup = parse_warmup_flag(flags.warmup_steps) if "warmup_steps" in given or flags.warmup_steps else None
+        warmup = parse_warmup_flag(flags.warmup_steps) if "warmup_steps" in given else None
+        default_warmup = parse_warmup_flag(defaults.get("warmup_steps", 0))
 
         name, schedule = _schedule(flags, given, config)
         if schedule is not None and warmup is not None:
@@ -105,18 +107,44 @@ class Recipe:
             effective |= {"adam_beta1": beta1, "adam_beta2": beta2, "weight_decay": settings.get("weight_decay")}
             effective["adam_epsilon"] = settings["eps"] if "betas" in settings else None
         rules = tuple(GroupRule.parse(*rule) for rule in parse_mapping(flags.lr_groups, "lr_groups").items())
-        return cls(flags.model_copy(update=present(effective)), settings, schedule, warmup, rules)
+        return cls(flags.model_copy(update=present(effective)), settings, schedule, warmup, default_warmup, rules)
 
     def resolve(self, run: Run) -> Schedule:
         """Our schedule, in steps."""
         assert self.schedule is not None
-        return (self.schedule if self.warmup is None else self.schedule.with_warmup(self.warmup, run)).resolve(run)
+        schedule = self.schedule if self.warmup is None else self.schedule.with_warmup(self.warmup, run)
+        return schedule.resolve_continuing(run, self.default_warmup)
 
     def stock_warmup(self, run: Run) -> int:
         """The warm-up of a stock schedule. A plain share is rounded in floating point, as transformers does it."""
-        if isinstance(self.warmup, Span) and self.warmup.is_plain_number and run.steps is not None:
-            return math.ceil(run.steps * float(self.warmup.amount))
-        return run.to_steps(self.warmup or 0, "warmup_steps")
+        warmup, steps = self.default_warmup if self.warmup is None else self.warmup, run.warmup_basis or run.steps
+        if isinstance(warmup, Span) and warmup.is_plain_number and steps is not None:
+            return math.ceil(steps * float(warmup.amount))
+        return replace(run, steps=steps).to_steps(warmup, "warmup_steps")
+
+    def _warmups(self, run: Run) -> list[range]:
+        main = self.resolve(run).warmups() if self.schedule else [range(self.stock_warmup(run))]
+        return main + [
+            r for rule in self.rules if rule.schedule for r in rule.schedule.resolve_continuing(run).warmups()
+        ]
+
+    def continuing(self, run: Run, earlier: Mapping[str, Any]) -> Run:
+        """The run that goes on from a checkpoint with the manifest ``earlier``.
+
+        A finished warm-up stays finished when the run gets longer, unless its own setting has changed.
+        """
+        flags, position = earlier.get("flags", {}), earlier["position"]
+        basis = earlier.get("warmup_basis") or flags.get("max_steps")
+        kept = replace(run, warmup_basis=basis)
+        with contextlib.suppress(InputError):  # Settings that do not fit the earlier run have changed.
+            given = {name: flags[name] for name in Flags.model_fields if name in flags}
+            before = Recipe.read(given, STOCK_DEFAULTS | earlier["defaults"]) if flags else self
+            old, new = before._warmups(kept), self._warmups(kept)
+            unchanged = list(map(len, old)) == list(map(len, new))
+            falls_back = sum(position in r for r in self._warmups(run)) > sum(position in r for r in new)
+            if unchanged and (falls_back or (flags and earlier.get("warmup_basis"))):
+                return kept
+        return run
 
     def stock_settings(self) -> dict[str, Any]:
         """``lr_scheduler_kwargs`` for a stock schedule, with numbers as numbers however they were typed."""

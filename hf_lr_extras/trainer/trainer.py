@@ -1,34 +1,41 @@
 """The Trainer that builds our optimizers and schedules from the flags."""
 
-import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import has_length
 
 from hf_lr_extras.log import logger
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.schedules import Run
-from hf_lr_extras.trainer import building, engines, groups, resuming
-from hf_lr_extras.trainer.arguments import ArgumentsMixin, recipe_of
-from hf_lr_extras.trainer.hooks import Hooks, changed
-from hf_lr_extras.trainer.preemption import Preemption
+from hf_lr_extras.trainer import building, engines, groups, targets
+from hf_lr_extras.trainer.arguments import ArgumentsMixin, flags_of, recipe_of
+from hf_lr_extras.trainer.checkpoints import resuming, store
+from hf_lr_extras.trainer.checkpoints.replay import Replay, can_replay
+from hf_lr_extras.trainer.checkpoints.saving import Saver
+from hf_lr_extras.trainer.guard import StepGuard
+from hf_lr_extras.trainer.hooks import Hooks
+from hf_lr_extras.trainer.overriding import overriding
 from hf_lr_extras.trainer.recipe import Recipe
-from hf_lr_extras.trainer.replay import ReplayCollator
 
 
 class TrainerMixin(Hooks):
     """Adds our optimizers, schedules and safe checkpoints to a subclass of ``transformers.Trainer``. List it first."""
 
-    seconds_between_saves = math.inf
     steps_per_epoch: float | None = None
+    optimizer: Any
     _built: tuple[Any, Recipe] | None = None
+    _trainable: list[torch.nn.Parameter] | None = None
+    _resumed_from: Path | None = None
+    _warmup_basis: int | None = None
+    _batch_weights: list[torch.Tensor] | None = None
+    _batch_weight: torch.Tensor | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -40,33 +47,72 @@ class TrainerMixin(Hooks):
         engines.check_engine(recipe_of(self.args), self.accelerator.state)
         if resume_from_checkpoint is None and trial is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        self.last_checkpoint = resuming.choose_checkpoint(resume_from_checkpoint, Path(self.args.output_dir))
-        if self.last_checkpoint:
-            logger.info("Resuming from %s.", self.last_checkpoint)
-        self.skipped_in_a_row, self.step_loss, self.group_settings = 0, 0.0, None
+        self._resumed_from = checkpoint = self.choose_checkpoint(resume_from_checkpoint)
+        self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
+        self.group_settings = None
+        if checkpoint:
+            logger.info("Resuming from %s.", checkpoint)
+            self.saver.note(checkpoint)
+        if self.model_init is None:
+            self._forget_what_was_built_for_other_parameters()
 
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
-        saves = self.args.enable_jit_checkpoint or self.args.save_strategy != "no"
-        self.preemption = Preemption(self.seconds_between_saves) if saves else None
-        with self.preemption.listening() if self.preemption else nullcontext():
-            return super().train(self.last_checkpoint, trial, *args, **kwargs)
+        try:
+            with self.saver.listening():
+                return super().train(checkpoint and str(checkpoint), trial, *args, **kwargs)
+        finally:
+            if self.replay is not None:
+                self.replay.feed.close()
+            self.replay = None
 
-    def get_train_dataloader(self) -> DataLoader:
-        self.collator = None
-        if self.args.dataloader_num_workers or isinstance(self.train_dataset, IterableDataset):
-            if self.last_checkpoint:
-                logger.info(
-                    "With data workers or an iterable dataset, a collator's random masks do not resume exactly."
-                )
-            return super().get_train_dataloader()
-        self.collator = ReplayCollator(self.data_collator)
-        with changed(self, data_collator=self.collator):
-            return super().get_train_dataloader()
+    def _forget_what_was_built_for_other_parameters(self) -> None:
+        """An earlier run's optimizer and DDP wrapper know only the parameters that were trainable then."""
+        before, self._trainable = self._trainable, [p for p in self.model.parameters() if p.requires_grad]
+        if before is None or list(map(id, before)) == list(map(id, self._trainable)) or self.is_fsdp_enabled:
+            return
+        self.model_wrapped = self.model
+        if self._built and self._built[0] is unwrap(self.optimizer):
+            self.optimizer = None
+
+    # Checkpoints.
+
+    def choose_checkpoint(self, request: Any) -> Path | None:
+        return resuming.choose_checkpoint(request, Path(self.args.output_dir))
+
+    def saving(self, folder: Path) -> AbstractContextManager[None]:
+        return self.saver.saving(folder)
+
+    def pushing(self) -> AbstractContextManager[None]:
+        """Surrounds the upload of a checkpoint to the Hub."""
+        return nullcontext()
+
+    def is_healthy(self) -> bool:
+        """Whether the model is worth going on from. Every process calls this at each save, and all must agree."""
+        return self.guard.weights_work(self.model)
+
+    def advice_after_divergence(self) -> str:
+        return f"Last good checkpoint: {self.saver.last_healthy or 'none'}"
+
+    def checkpoint_record(self) -> dict[str, Any]:
+        given, defaults = flags_of(self.args)
+        return {
+            "optim": getattr(self.args.optim, "value", self.args.optim),
+            "grouping": self.grouping,
+            "position": getattr(self.lr_scheduler, "last_epoch", None),
+            "flags": given | {"max_steps": self.state.max_steps, "steps_per_epoch": self.steps_per_epoch},
+            "defaults": defaults,
+            "warmup_basis": self._warmup_basis,
+            "data": self.replay.record() if self.replay else {},
+        }
+
+    # The optimizer and the schedule.
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
         values = super().set_initial_training_values(args, dataloader)
         self.steps_per_epoch = values[1] if has_length(dataloader) else None
+        skips_for_itself = _overridden(self, "get_resumed_dataloader", transformers.Trainer)
+        self.replay = Replay(dataloader, args) if can_replay(dataloader) and not skips_for_itself else None
         return values
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
@@ -86,8 +132,10 @@ class TrainerMixin(Hooks):
         recipe = recipe_of(self.args)
         if self._built and self._built[0] is unwrap(self.optimizer) and self._built[1] != recipe:
             self.optimizer = None  # The flags have changed since an earlier run.
-        fresh = self.optimizer is None
-        optimizer = super().create_optimizer(*args, **kwargs)
+        fresh, named = self.optimizer is None, self.optimizer_cls_and_kwargs
+        given = flags_of(self.args)[0] if isinstance(self.args, ArgumentsMixin) else {}
+        with overriding(self, optimizer_cls_and_kwargs=named and building.with_flags(named, recipe, given)):
+            optimizer = super().create_optimizer(*args, **kwargs)
         groups.split_groups(optimizer, self.model, recipe)
         if fresh:
             self._built = optimizer, recipe
@@ -100,26 +148,63 @@ class TrainerMixin(Hooks):
         recipe, optimizer = recipe_of(self.args), optimizer or self.optimizer
         assert optimizer is not None
         run = Run(recipe.flags.learning_rate, num_training_steps, self.steps_per_epoch, recipe.flags.tokens_per_step)
-        if isinstance(self.args, ArgumentsMixin):
-            self.args.steps_per_epoch = self.steps_per_epoch
-        stock, stock_warmup = None, self.args.get_warmup_steps(num_training_steps)
+        if self._resumed_from is not None:
+            run = recipe.continuing(run, store.earlier_run(self._resumed_from))
+        self._warmup_basis = run.warmup_basis
+        stock, stock_warmup = None, recipe.stock_warmup(run)
         if recipe.schedule is None:
-            with recipe.building_stock_schedule():
+            with recipe.building_stock_schedule(), overriding(self.args, get_warmup_steps=lambda _: stock_warmup):
                 stock = super().create_scheduler(num_training_steps, optimizer)
         self.own_scheduler(building.build_scheduler(recipe, optimizer, run, stock))
         self.group_settings = resuming.settings_of(optimizer)
         self.schedule_text = building.announce(recipe, optimizer, run, stock_warmup)
         return self.lr_scheduler
 
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().training_step(*args, **kwargs)
-        self.step_loss = self.step_loss + loss
-        return loss
+    # A step.
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        self._batch_weights, across_ranks = None, self.args.world_size > 1 and self.args.average_tokens_across_devices
+        labels = [found for batch in batches if (found := targets.labels_of(batch)) is not None]
+        if not labels or len(labels) < len(batches) or not self._loss_is_the_models:
+            return batches, count
+        source = targets.loss_source(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        if not targets.returns_batch_mean(source, labels[0], count_is_passed=count is not None):
+            return batches, count
+        shifted = self.loss_shifts_labels or "shift_labels" in source
+        self._batch_weights = targets.batch_weights(labels, shifted, self.accelerator, across_ranks)
+        return batches, None  # With no count, the stock step averages over micro-batches and ranks.
+
+    @property
+    def _loss_is_the_models(self) -> bool:
+        overridden = _overridden(self, "compute_loss", TrainerMixin, transformers.Trainer)
+        split_sequences = self.get_cp_size() > 1 or self.get_sp_size() > 1
+        return not (
+            overridden or split_sequences or self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", 0)
+        )
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        labels = targets.labels_of(inputs)
+        with overriding(self, _batch_weight=self._batch_weights.pop(0) if self._batch_weights else None):
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        if labels is None or self.current_gradient_accumulation_steps * self.args.world_size == 1:
+            return loss
+        # The mean over no targets is NaN, although its gradient is 0.
+        return loss.masked_fill(loss.isnan() & labels.eq(targets.IGNORED).all().to(loss.device), 0)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().compute_loss(*args, **kwargs)
+        return loss if self._batch_weight is None else loss * self._batch_weight.to(loss)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "learning_rate" in logs:
             logs.update(getattr(self, "group_rates", {}))
         super().log(logs, *args, **kwargs)
+
+
+def _overridden(trainer: Any, method: str, *known: type) -> bool:
+    """Whether anything but the ``known`` classes defines the method."""
+    return any(method in vars(owner) for owner in (trainer, *type(trainer).__mro__) if owner not in known)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -46,8 +46,9 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
         on_cpu(ranks, ROOT / "tests/distributed/worker.py", tmp_path)
     one, two = (torch.load(tmp_path / f"results-{ranks}.pt") for ranks in (1, 2))
     assert (one["world_size"], two["world_size"]) == (1, 2)
-    assert one["loop"] == two["loop"] == {"rates": [1, 0.75, 0.5, 0.25]}
-    for job in JOBS.keys() - {"loop"}:
+    assert [*one["loop"].values(), *two["loop"].values()] == [[1, 0.75, 0.5, 0.25]] * 6
+    assert one["resume"] == two["resume"] == [True] * 3
+    for job in JOBS.keys() - {"loop", "resume"}:
         engine = "DistributedDataParallel" if job == "ddp" else "DTensor"
         assert two[job]["engine"] == engine != one[job]["engine"]
         assert two[job].get("rates") == one[job].get("rates")
@@ -85,6 +86,13 @@ def assert_agree(folder, reference, world_size, engine, tolerance=2e-6):
     torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
 
 
+def error_in_movement(folder, reference, start):
+    """How far the weights are from the reference's, as a share of how far those have moved."""
+    keys = saved_weights(start)
+    ours, theirs, first = (torch.cat([saved_weights(f)[k].flatten() for k in keys]) for f in (folder, reference, start))
+    return ((ours - theirs).norm() / (theirs - first).norm()).item()
+
+
 def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path, flags):
     main(["pretrain", *flags("one")])
     on_cpu(2, ROOT / "scripts/pretrain_esm.py", *flags("two", use_cpu=None))
@@ -97,9 +105,11 @@ def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path,
 
 
 def test_compiled_layers_under_ddp_which_splits_their_graphs_by_bucket(tmp_path, flags):
-    size = {"model_size": "8M", "max_steps": 2, "save_strategy": "no", "ddp_bucket_cap_mb": 1}
+    size = {"model_size": "8M", "max_steps": 2, "save_strategy": "no", "ddp_bucket_cap_mb": 1, "logging_strategy": "no"}
     main(["pretrain", *flags("one", **size)])
     on_cpu(2, "-m", "hf_lr_extras.esm", *flags("two", torch_compile=True, **size))
+    losses = [read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("one", "two")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
 
 
@@ -145,12 +155,14 @@ def test_pretraining_over_nccl_equals_the_cpu_and_resumes(tmp_path, flags, confi
 
 @pytest.mark.cuda
 def test_fsdp2_runs_in_bf16_with_compiled_layers(tmp_path, flags):
+    main(["pretrain", *flags("start", learning_rate=0)])
     main(["pretrain", *flags("cpu")])
     launch("fsdp2", min(GPUS, 2), "-m", "hf_lr_extras.esm", *flags("gpu", use_cpu=None, gradient_checkpointing=True))
-    assert_agree(tmp_path / "gpu", tmp_path / "cpu", min(GPUS, 2), "FSDPEsmForMaskedLM", 1e-3)
+    assert read_json(tmp_path, "gpu/train_results.json")["engine"] == "FSDPEsmForMaskedLM"
+    assert error_in_movement(tmp_path / "gpu", tmp_path / "cpu", tmp_path / "start") < 0.1
 
 
 def test_killed_runs_end_bit_identical():
-    command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "4"]
+    command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "4", "--workers", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "4 of 4 restarts ended bit-identical" in done.stdout, done.stdout + done.stderr

@@ -19,7 +19,7 @@ from hf_lr_extras.esm.model import EsmForMaskedLM
 from hf_lr_extras.radam import formats
 from hf_lr_extras.trainer.engines import leave_together
 from tests.esm.test_model import packed_batch, random_model
-from tests.helpers import make_trainer, tiny_model
+from tests.helpers import Stream, examples, make_trainer, random_masks, same_weights, tiny_model
 
 
 def whole(tensor):
@@ -44,7 +44,10 @@ def trainer_job(folder, sharded=False):
         options = {"distributed_config": DistributedConfig(fsdp_size=ranks)} if ranks > 1 else {}
         model = AutoModelForCausalLM.from_pretrained(folder / "start", **options)
     flags = {"optim": "radam", "lr_scheduler_type": "esm2", "learning_rate": 1e-2, "max_grad_norm": 0.5}
-    trainer = make_trainer(folder, model, per_device_train_batch_size=4 // ranks, lr_groups={"norm|Norm": 2}, **flags)
+    rows = enumerate(row["input_ids"] for row in examples())  # Ranks get unequal numbers of targets.
+    data = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(8) > 1 + n % 7, -100)} for n, ids in rows]
+    flags |= {"per_device_train_batch_size": 4 // ranks, "lr_groups": {"norm|Norm": 2}}
+    trainer = make_trainer(folder, model, {"train_dataset": data}, **flags)
 
     def spoil(module, args, output):
         if trainer.state.global_step == 7 and PartialState().is_last_process:
@@ -57,19 +60,39 @@ def trainer_job(folder, sharded=False):
 
 
 def loop_job(folder):
-    accelerator = Accelerator(cpu=True)
-    model = torch.nn.Linear(1, 1)
-    optimizer = RAdam(model.parameters(), lr=1.0)
-    scheduler = get_scheduler("warmup_linear", optimizer, num_training_steps=4)
-    model, optimizer = accelerator.prepare(model, optimizer)
-    accelerator.register_for_checkpointing(scheduler)
-    rates = []
-    for _ in range(4):
-        accelerator.backward(model(torch.ones(1)).sum())
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        scheduler.step()
-    return {"rates": rates}
+    """A scheduler that is registered, prepared, or prepared inside a combinator, with two batches to an update."""
+    results = {}
+    for way in ("registered", "prepared", "combined"):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model = torch.nn.Linear(1, 1)
+        optimizer = RAdam(model.parameters(), lr=1.0)
+        scheduler = get_scheduler("warmup_linear", optimizer, num_training_steps=4)
+        scheduler = torch.optim.lr_scheduler.ChainedScheduler([scheduler]) if way == "combined" else scheduler
+        model, optimizer = accelerator.prepare(model, optimizer)
+        scheduler, results[way] = scheduler if way == "registered" else accelerator.prepare(scheduler), []
+        for _ in range(8):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(torch.ones(1)).sum())
+                if accelerator.sync_gradients:
+                    results[way].append(optimizer.param_groups[0]["lr"])
+                optimizer.step()
+                if accelerator.sync_gradients or way != "registered":
+                    scheduler.step()
+    return results
+
+
+def resume_job(folder):
+    """Whether a run with random masks resumes exactly, for each kind of data."""
+    ranks, exact = PartialState(cpu=True).num_processes, []
+    for data, workers in ((lambda: examples(20), 0), (lambda: examples(20), 1), (lambda: Stream(24), 0)):
+        flags = {"dataloader_num_workers": workers, "save_strategy": "steps", "save_steps": 4, "max_steps": 7}
+        runs = []
+        for checkpoint in (None, str(folder / f"resume-{ranks}/checkpoint-4")):
+            parts = {"train_dataset": data(), "data_collator": random_masks}
+            runs.append(make_trainer(folder / f"resume-{ranks}", trainer=parts, **flags))
+            runs[-1].train(checkpoint)
+        exact.append(same_weights(runs[0].model, runs[1].model))
+    return exact
 
 
 def fully_shard_job(folder):
@@ -106,9 +129,10 @@ def fully_shard_job(folder):
 
 
 JOBS = {
+    "loop": loop_job,  # First, because a Trainer leaves its last loader in Accelerate's shared state.
     "ddp": trainer_job,
     "sharded": lambda folder: trainer_job(folder, True),
-    "loop": loop_job,
+    "resume": resume_job,
     "fully_shard": fully_shard_job,
 }
 if Version(transformers.__version__) < Version("5.27"):  # Its Trainer would wrap such a model in DDP.

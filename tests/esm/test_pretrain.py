@@ -3,13 +3,19 @@
 import math
 import os
 import shutil
+from pathlib import Path
+from unittest import mock
 
+import huggingface_hub
+import matplotlib.image
 import pytest
 import torch
 import transformers
 from filelock import FileLock
 
 from hf_lr_extras.cli import main
+from hf_lr_extras.esm.loading import preset_config
+from hf_lr_extras.esm.presets import Preset
 from tests.helpers import SAMPLE, pretrain_flags, read_json, saved_weights, write_fasta
 
 
@@ -49,12 +55,10 @@ def test_the_output_is_a_stock_model_with_its_results(run, device):
     ]
 
 
-def test_it_learns_from_real_proteins(run, device):
+def test_it_learns_more_from_real_proteins_than_the_shown_token_tells(run, device):
     flags = {"train_file": SAMPLE, "tokens_per_step": 1024, "tokens_per_batch": None, "use_cpu": device == "cpu"}
-    results = read_json(run(max_steps=250, **flags), "eval_results.json")
-    # Residue frequencies alone give 18.1; less needs the token that is shown.
-    assert 14 < results["eval_perplexity"] < 16.5
-    assert results["eval_no_context_perplexity"] == pytest.approx(15.17, abs=0.05)
+    results = read_json(run(max_steps=600, validation_share=0.2, **flags), "eval_results.json")
+    assert 13 < results["eval_perplexity"] < results["eval_no_context_perplexity"] - 0.05
 
 
 @pytest.mark.parametrize(
@@ -216,3 +220,150 @@ def test_a_users_readme_stays_and_a_typed_length_overrides_the_files(run, tmp_pa
     (tmp_path / "run.yaml").write_text("num_train_epochs: 50\nrun_name: 2024")
     out = run("out", str(tmp_path / "run.yaml"))
     assert (out / "README.md").read_text() == "Mine" and '"max_steps": 8' in (out / "model_card.md").read_text()
+
+
+def steps_saved(folder):
+    return sorted(int(path.name.rpartition("-")[2]) for path in folder.glob("*checkpoint-*"))
+
+
+@pytest.mark.parametrize("optim", ["radam", "adamw_torch_fused", "sgd"])
+@pytest.mark.parametrize("rate", [1e6, 20])
+@pytest.mark.parametrize("steps", [2, 40])
+def test_a_run_far_worse_than_uniform_guessing_fails(run, tmp_path, optim, rate, steps):
+    with pytest.raises(SystemExit, match=r"^Error: .*Try a --learning_rate well below"):
+        run(learning_rate=rate, optim=optim, max_steps=steps, lr_scheduler_type="constant", validation_share=0)
+    assert not {"model.safetensors", "train_results.json"} & set(os.listdir(tmp_path / "out"))
+
+
+def test_the_last_healthy_checkpoint_is_kept_named_and_continued_from(run, tmp_path, caplog):
+    def curve(second_rate):
+        return {"lr_scheduler_kwargs": f'{{"boundaries": [9], "values": [1e-3, {second_rate}]}}'}
+
+    flags = {"lr_scheduler_type": "piecewise_constant", "warmup_steps": 0, "save_steps": 5, "max_steps": 40}
+    with pytest.raises(SystemExit, match=r"last good checkpoint, .*checkpoint-5\.$"):
+        run(save_total_limit=1, **flags, **curve(400))
+    assert steps_saved(tmp_path / "out") == [5, 30]
+    assert_same(run(**flags, **curve(1e-4)), run("unbroken", **flags, **curve(1e-4)))
+    assert f"Resuming from {tmp_path}/out/checkpoint-5" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "message"),
+    [
+        ({"save_only_model": True}, {"save_only_model": True}, "checkpoint-8 cannot be resumed .*--save_only_model"),
+        ({"save_total_limit": 1, "damaged": True}, {}, "checkpoint-8 cannot be resumed .*optimizer.pt"),
+        ({}, {"resume_from_checkpoint": False}, "starting anew would delete"),
+    ],
+)
+def test_a_run_that_would_start_over_its_own_checkpoints_is_refused(run, first, again, message):
+    damaged = first.pop("damaged", False)
+    out = run(save_steps=2, **first)
+    os.remove(out / "train_results.json")
+    if damaged:
+        os.truncate(out / "checkpoint-8" / "optimizer.pt", 100)
+    before = steps_saved(out)
+    with pytest.raises(SystemExit, match=message):
+        run(save_steps=2, **again)
+    assert steps_saved(out) == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "vocab.txt", "run.json", "training.png", "eval_results.json"])
+@pytest.mark.parametrize("content", ["mine", '{"format_version": 1}'])
+def test_someones_file_is_never_overwritten(run, tmp_path, name, content):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text(content)
+    with pytest.raises(SystemExit, match=f"would overwrite .{name}"):
+        run()
+    assert (tmp_path / "out" / name).read_text() == content
+
+
+def test_our_card_is_rewritten_only_while_it_has_no_notes(run):
+    run(max_steps=1)
+    card = run(max_steps=2) / "README.md"
+    assert '"max_steps": 2' in card.read_text()
+    card.write_text(noted := card.read_text().replace("## Results", "My notes.\n\n## Results"))
+    assert '"max_steps": 3' in (run(max_steps=3) / "model_card.md").read_text() and card.read_text() == noted
+
+
+@pytest.mark.parametrize("last_file", ["checkpoint-12/optimizer.pt", "_unfinished/training_args.bin"])
+def test_a_full_disk_is_a_plain_error_and_leaves_the_old_model_with_its_results(run, monkeypatch, last_file):
+    def files():
+        return {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()}
+
+    out, save = run(), torch.save
+    before = files()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^Error: cannot write to .*(full|No space)"):
+        patch.setattr(
+            torch, "save", lambda value, file: save(value, "/dev/full" if str(file).endswith(last_file) else file)
+        )
+        run(max_steps=12)
+    assert files() == before
+    assert read_json(run(max_steps=12), "train_results.json")["global_step"] == 12
+
+
+def test_a_branch_that_ends_with_its_parents_weights_says_so_and_keeps_its_own_checkpoint(run, caplog):
+    best = {"eval_steps": 4, "save_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}
+    best |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    parent = run(**best) / "checkpoint-4"
+    branch = run("branch", resume_from_checkpoint=parent, max_steps=12, **best)
+    assert_same(branch, parent)
+    assert steps_saved(branch) == [12] and f'"weights_from": "{parent}"' in (branch / "README.md").read_text()
+    assert f"{parent}, which belongs to the run that this one went on from" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["linear_ramp_to_cosine", "cosine", "linear_ramp_to_constant", "esm2"])
+def test_the_presets_warmup_holds_under_any_schedule(run, name):
+    history = read_json(run(lr_scheduler_type=name, max_steps=20), "trainer_state.json")["log_history"]
+    assert [entry["learning_rate"] for entry in history[:3]] == [0, 1e-3, 2e-3]
+
+
+def test_the_no_context_figure_is_that_of_the_same_targets(run, tmp_path):
+    (tmp_path / "held.fasta").write_text(">a\n" + "W" * 60 + "\n>b\n" + "W" * 61)
+    results = read_json(run(validation_file=tmp_path / "held.fasta", max_eval_samples=1), "eval_results.json")
+    assert results["eval_no_context_perplexity"] == 1
+    results = read_json(run("few", train_file=SAMPLE, max_eval_samples=3, learning_rate=0), "eval_results.json")
+    assert 5 < results["eval_no_context_perplexity"] < 15 < results["eval_perplexity"]
+
+
+def test_the_hub_gets_our_card_and_plot_and_nothing_of_the_runs_own(run, monkeypatch):
+    uploads = []
+
+    def upload(self, *, folder_path, allow_patterns=None, ignore_patterns=None, **_):
+        names = [str(path.relative_to(folder_path)) for path in Path(folder_path).rglob("*") if path.is_file()]
+        chosen = huggingface_hub.utils.filter_repo_objects(
+            names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        )
+        uploads.append({name: Path(folder_path, name).read_bytes() for name in chosen})
+        return mock.Mock()
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "create_repo", lambda *_, **__: mock.Mock(repo_id="me/out"))
+    monkeypatch.setattr(huggingface_hub.HfApi, "upload_folder", upload)
+    out = run(push_to_hub=True, save_steps=4)
+    assert len(uploads) == 3 and all("model.safetensors" in files for files in uploads)
+    assert not any(name.startswith((".", "_", "checkpoint")) for files in uploads for name in files)
+    assert b"ESM-2 protein language model" in uploads[-1]["README.md"] and "training.png" in uploads[-1]
+    assert uploads[-1]["model.safetensors"] == (out / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("flags", [{}, {"logging_steps": 50}])
+def test_a_short_run_has_its_losses_in_the_plot(run, flags):
+    pixels = matplotlib.image.imread(run(**flags) / "training.png")[:350, :915, :3]  # The loss panel, with no legend.
+    for colour in ("C0", "C1"):  # Training and validation.
+        assert (abs(pixels - matplotlib.colors.to_rgb(colour)).max(-1) < 0.1).any()
+
+
+@pytest.mark.parametrize("weights", [None, b"damaged", "headless"])
+def test_weights_that_are_absent_damaged_or_incomplete_are_a_plain_error(run, tmp_path, weights):
+    model = transformers.EsmForMaskedLM(preset_config(Preset(1, 8, 2)))
+    (model.esm if weights == "headless" else model.config).save_pretrained(tmp_path / "model")
+    if isinstance(weights, bytes):
+        (tmp_path / "model" / "model.safetensors").write_bytes(weights)
+    with pytest.raises(SystemExit, match=r"^Error: model_name_or_path: .* weights"):
+        run(model_name_or_path=tmp_path / "model")
+
+
+def test_running_out_of_memory_is_not_an_input_error(run, monkeypatch):
+    error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    monkeypatch.setattr(transformers.Trainer, "_move_model_to_device", mock.Mock(side_effect=error))
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        run()

@@ -1,28 +1,40 @@
 """Every kernel against the readable update, over dtypes and awkward shapes."""
 
 import copy
+import importlib
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from hf_lr_extras import RAdam
+from hf_lr_extras import RAdam, get_scheduler
 from hf_lr_extras.radam import formats, kernels
+from tests.helpers import ROOT
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 cuda = pytest.mark.cuda
-KERNELS = [
-    ("cpu", "fused"),
+ONE_PASS = [
     ("cpu", "numba"),
     pytest.param(
         "cpu", "triton", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the GPU instead")
     ),
-    pytest.param("cuda", "torch", marks=cuda),
-    pytest.param("cuda", "fused", marks=cuda),
     pytest.param("cuda", "triton", marks=cuda),
 ]
+KERNELS = [*ONE_PASS, pytest.param("cuda", "torch", marks=cuda)]
+MODULES = {"numba": "cpu", "triton": "cuda", "fused": "fused", "torch": "update"}
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The kernel of each batch, in order."""
+    found = []
+    for kernel, name in MODULES.items():
+        module = importlib.import_module(f"hf_lr_extras.radam.{name}")
+        monkeypatch.setattr(module, "run", lambda batch, k=kernel, run=module.run: found.append(k) or run(batch))
+    return found
 
 
 def awkward(dtype, device):
@@ -52,7 +64,15 @@ def give_gradients(step, *parameter_lists):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("decoupled", [True, False])
 @pytest.mark.parametrize(("device", "kernel"), KERNELS)
-def test_kernel_matches_readable_update(device, kernel, dtype, decoupled):
+def test_kernel_matches_readable_update(ran, device, kernel, dtype, decoupled):
+    assert_matches_readable_update(ran, device, kernel, dtype, decoupled)
+
+
+def test_the_fused_kernel_matches_it_in_the_rectified_updates_that_it_serves(ran, device):
+    assert_matches_readable_update(ran, device, "fused", torch.float32, True)
+
+
+def assert_matches_readable_update(ran, device, kernel, dtype, decoupled):
     ours, plain = awkward(dtype, device), awkward(dtype, "cpu")
     settings = {"lr": 1e-2, "betas": (0.9, 0.95), "weight_decay": 0.1, "decoupled_weight_decay": decoupled}
     fast, readable = RAdam(ours, kernel=kernel, **settings), RAdam(plain, kernel="torch", **settings)
@@ -60,7 +80,9 @@ def test_kernel_matches_readable_update(device, kernel, dtype, decoupled):
         give_gradients(step, ours, plain)
         if step % 3 == 0:
             torch.testing.assert_close(fast.clip_next_step(9.0).cpu(), readable.clip_next_step(9.0), rtol=1e-5, atol=0)
+        ran.clear()
         fast.step()
+        assert set(ran) == {"torch" if kernel == "fused" and step < 5 else kernel}
         readable.step()
     for a, b in zip(ours, plain, strict=True):
         torch.testing.assert_close(value(fast, a), value(readable, b), rtol=1e-6, atol=1e-7)
@@ -72,7 +94,7 @@ def test_kernel_matches_readable_update(device, kernel, dtype, decoupled):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("device", "kernel"), KERNELS)
-def test_8bit_kernel_matches_readable_update(device, kernel, dtype):
+def test_8bit_kernel_matches_readable_update(ran, device, kernel, dtype):
     """From equal states, only a value within fp32 rounding of a boundary may land on the next level."""
     ours, plain = awkward(dtype, device), awkward(dtype, "cpu")
     settings = {"lr": 1e-2, "betas": (0.9, 0.95), "weight_decay": 0.1, "state_bits": 8}
@@ -82,7 +104,9 @@ def test_8bit_kernel_matches_readable_update(device, kernel, dtype):
         for a, b in zip(ours, plain, strict=True):
             a.data.copy_(b)
         give_gradients(step, ours, plain)
+        ran.clear()
         fast.step()
+        assert set(ran) == {kernel}
         readable.step()
         for key in ("exp_avg", "exp_avg_sq"):
             a, b = (torch.cat([s[key].cpu().flatten().int() for s in o.state.values()]) for o in (fast, readable))
@@ -96,7 +120,7 @@ def test_8bit_kernel_matches_readable_update(device, kernel, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize(("device", "kernel"), [("cpu", "torch"), *KERNELS[1:]])
+@pytest.mark.parametrize(("device", "kernel"), [("cpu", "torch"), *KERNELS])
 def test_an_overwritten_weight_stays_whatever_its_remainder(device, kernel, dtype):
     every = torch.arange(-(2**15), 2**15).short().view(dtype)
     every = every[every.isfinite() & ((every == 0) | (every.float().abs() > 1e-30))].to(device)
@@ -114,7 +138,7 @@ def test_an_overwritten_weight_stays_whatever_its_remainder(device, kernel, dtyp
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("device", "kernel"), [("cpu", "torch"), *KERNELS[1:]])
+@pytest.mark.parametrize(("device", "kernel"), [("cpu", "torch"), *KERNELS])
 def test_a_nan_is_not_hidden(device, kernel, dtype):
     p = torch.nn.Parameter(torch.ones(3, dtype=dtype, device=device))
     p.grad = torch.tensor([torch.nan, torch.inf, 0], dtype=dtype, device=device)
@@ -188,9 +212,12 @@ for kind, bits in ((tl.float32, 32), (tl.bfloat16, 32), (tl.float16, 8)):
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "TRITON_INTERPRET": "0"})
 
 
-@pytest.mark.parametrize(("bits", "gigabytes"), [pytest.param(32, 30, marks=cuda), (8, 13)])
+@pytest.mark.parametrize(
+    ("device", "bits", "gigabytes"),
+    [("cpu", 8, 13), pytest.param("cuda", 8, 13, marks=cuda), pytest.param("cuda", 32, 30, marks=cuda)],
+)
 def test_a_tensor_past_two_to_the_31_elements(bits, gigabytes, device):
-    if device == "cpu" and not (bits == 8 and os.environ.get("HF_LR_EXTRAS_LARGE_TESTS")):
+    if device == "cpu" and not os.environ.get("HF_LR_EXTRAS_LARGE_TESTS"):
         pytest.skip("on the CPU it takes 13 GB; set HF_LR_EXTRAS_LARGE_TESTS=1")
     if device == "cuda" and torch.cuda.mem_get_info()[0] < (gigabytes + 10) * 1e9:
         pytest.skip(f"needs {gigabytes + 10} GB of GPU memory")
@@ -230,3 +257,42 @@ def test_mixed_dtypes_and_devices_in_one_group(device):
         for optimizer in optimizers:
             optimizer.step()
     assert all(map(torch.equal, together, apart))
+
+
+def test_a_kernel_that_cannot_run_on_the_device_is_refused(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    p = torch.nn.Parameter(torch.ones(1))
+    p.grad = torch.ones(1)
+    with pytest.raises(ValueError, match="'triton' does not run on cpu"):
+        RAdam([p], kernel="triton").step()
+
+
+def test_a_compiled_step_is_the_eager_one_and_is_not_compiled_again_for_a_new_rate():
+    params = [torch.nn.Parameter(torch.ones(9)) for _ in range(2)]
+    optimizers = [RAdam([p]) for p in params]
+    schedulers = [get_scheduler("warmup_linear", optimizer, 0, 12) for optimizer in optimizers]
+    steps = [optimizers[0].step, torch.compile(optimizers[1].step)]
+    for update in range(10):
+        give_gradients(update, params[:1], params[1:])
+        with torch.compiler.set_stance("fail_on_recompile" if update > 1 else "default"):
+            for step, scheduler in zip(steps, schedulers, strict=True):
+                step()
+                scheduler.step()
+    assert torch.equal(*params) and not params[0].eq(1).any()
+
+
+def test_the_kernels_load_where_no_cache_can_be_written(tmp_path):
+    """Root may write anywhere but below a file, so the home and the ``__pycache__`` folders are files."""
+    shutil.copytree(ROOT / "hf_lr_extras", tmp_path / "hf_lr_extras", ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in [tmp_path, *(path for path in tmp_path.rglob("*") if path.is_dir())]:
+        (folder / "__pycache__").touch()
+    program = """
+import os, torch, triton, hf_lr_extras.radam.cuda
+assert hf_lr_extras.__file__.startswith(os.getcwd()) and os.path.isdir(triton.knobs.cache.dir)
+p = torch.nn.Parameter(torch.ones(1))
+p.grad = torch.ones(1)
+hf_lr_extras.RAdam([p], lr=0.5, kernel="numba").step()
+assert p == 0.5
+"""
+    home = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path / "__pycache__"))
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path, env=os.environ | home)

@@ -4,13 +4,20 @@ import inspect
 
 import pytest
 import transformers
+from accelerate.data_loader import DataLoaderShard
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
 
 from hf_lr_extras.trainer.hooks import Hooks
 
 STOCK = inspect.getsource(transformers.Trainer)
 OVERRIDES = {
     "_hp_search_setup": ["trial"],
+    "_get_dataloader": ["dataset", "description", "batch_size", "sampler_fn", "is_training"],
+    "_prepare_for_training": ["max_steps"],
+    "_run_epoch": ["model", "epoch", "train_dataloader"],
+    "_evaluate": ["trial", "ignore_keys_for_eval", "skip_scheduler"],
+    "_finalize_training": [],
     "_clip_grad_norm": ["model"],
     "_get_grad_norm": ["model", "grad_norm"],
     "_get_learning_rate": [],
@@ -45,5 +52,9 @@ def test_the_order_of_an_update():
 
 def test_the_attributes_that_we_set():
     assert "self._created_lr_scheduler" in STOCK and "def _get_output_dir(" in STOCK
+    assert "self._push_from_checkpoint(output_dir)" in STOCK and "self._loss_shifts_labels =" in STOCK
+    assert "self._tr_loss.item()" in STOCK and "self._trial = trial" in STOCK and "is_training=True" in STOCK
+    assert "for _ in range(num_processes)" in inspect.getsource(AcceleratedScheduler.step)
+    assert "self.base_dataloader.__iter__()" in inspect.getsource(DataLoaderShard.__iter__)
     assert "self._is_overflow" in inspect.getsource(AcceleratedOptimizer.step_was_skipped.fget)
     assert "self._setup_devices" in inspect.getsource(transformers.TrainingArguments.device.fget)

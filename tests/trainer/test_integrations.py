@@ -3,14 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 import transformers
 
 from hf_lr_extras import ArgumentsMixin, RAdam, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerMixin
 from hf_lr_extras.esm.loading import build_tokenizer
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer import engines
-from tests.helpers import examples, make_trainer, same_weights, tiny_model
+from tests.helpers import Stream, examples, make_trainer, same_weights, tiny_model
 from tests.trainer.test_arguments import arguments
 
 FLAGS = {"optim": "radam", "lr_scheduler_type": "warmup_linear", "learning_rate": 0.01, "warmup_steps": 2}
@@ -51,6 +50,13 @@ def test_trl_keeps_its_own_defaults_and_resumes_exactly(tmp_path, monkeypatch):
     check(whole)
     resumed.train(str(tmp_path / "checkpoint-4"))
     assert resumed.rates.first == whole.rates.first[4:] and same_weights(whole.model, resumed.model)
+
+
+def test_trl_given_plain_arguments_is_told_of_the_mixins():
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    data = datasets.Dataset.from_dict({"input_ids": [[4, 5]]})
+    with pytest.raises(TypeError, match=r"SFTTrainer cannot .* TrainerMixin .* ArgumentsMixin"):
+        trl.SFTTrainer(tiny_model("gpt2"), arguments(), train_dataset=data, processing_class=build_tokenizer())
 
 
 def test_lora_with_a_higher_rate_for_b_resumes_exactly(tmp_path):
@@ -94,15 +100,10 @@ def test_a_smaller_batch_after_running_out_of_memory_gets_its_own_curve(tmp_path
     check(make_trainer(tmp_path, model, {"train_dataset": examples(24)}, auto_find_batch_size=True, **flags))
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(examples(16))
-
-
 def test_an_iterable_dataset_resumes_exactly_but_has_no_epochs(tmp_path):
     def build(**flags):
         flags = FLAGS | {"save_strategy": "steps", "save_steps": 3} | flags
-        return make_trainer(tmp_path, trainer={"train_dataset": Stream()}, **flags)
+        return make_trainer(tmp_path, trainer={"train_dataset": Stream(16)}, **flags)
 
     whole, resumed = build(), build()
     check(whole)

@@ -1,14 +1,12 @@
 """The rates and optimizers that ``Trainer.train()`` really uses."""
 
-import math
-
 import pytest
 import torch
 import transformers
 
-from hf_lr_extras import RAdam, Schedule, register_schedule
+from hf_lr_extras import RAdam, Schedule, TrainingArguments, register_schedule
 from hf_lr_extras.scheduler import unwrap
-from tests.helpers import examples, make_trainer, random_masks, same_weights, tiny_model
+from tests.helpers import Stream, examples, make_trainer, random_masks, same_weights, tiny_model
 
 approx = lambda values: pytest.approx(values, rel=1e-12, abs=0)  # noqa: E731
 STOCK = (transformers.Trainer, transformers.TrainingArguments)
@@ -43,11 +41,30 @@ def test_flags_reach_radam_and_no_decay_groups_survive(tmp_path):
     assert settings == [[3e-3, (0.8, 0.9), 1e-5, False, 0.2], [3e-3, (0.8, 0.9), 1e-5, False, 0.0]]
 
 
-@pytest.mark.parametrize("flags", [{}, {"lr_scheduler_type": "cosine", "warmup_steps": 0.25, "optim": "sgd"}])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"trainer": {"data_collator": random_masks}},
+        {
+            "trainer": {"data_collator": random_masks},
+            "lr_scheduler_type": "cosine",
+            "warmup_steps": 0.25,
+            "optim": "sgd",
+        },
+        {"trainer": {"data_collator": random_masks}, "train_sampling_strategy": "group_by_length", "max_grad_norm": 0},
+        {"dataloader_num_workers": 1},
+        {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+        {"trainer": {"train_dataset": Stream(16)}},
+        {"gradient_accumulation_steps": 2, "kind": "gpt2"},
+        {"gradient_accumulation_steps": 2, "kind": "esm"},
+    ],
+    ids=lambda flags: " ".join(flags),
+)
 def test_stock_flags_train_exactly_as_the_stock_trainer(tmp_path, flags):
-    runs = []
+    flags, runs = dict(flags), []
+    kind = flags.pop("kind", "bert")
     for classes in ({}, {"classes": STOCK}):
-        runs.append(make_trainer(tmp_path, trainer={"data_collator": random_masks}, **classes, **flags))
+        runs.append(make_trainer(tmp_path, tiny_model(kind), **classes, **flags))
         runs[-1].train()
     assert runs[0].rates.groups == runs[1].rates.groups
     assert same_weights(runs[0].model, runs[1].model)
@@ -193,51 +210,6 @@ def test_folded_clipping_equals_clipping_then_stepping(tmp_path, device):
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-5, atol=2e-7)
 
 
-def spoil(trainer, steps, what="gradient"):
-    def hook(value):
-        return value * math.inf if trainer.state.global_step in steps else value
-
-    if what == "gradient":
-        trainer.model.cls.predictions.bias.register_hook(hook)
-    else:
-        trainer.model.register_forward_hook(lambda _, __, out: {"loss": out.loss + hook(torch.ones(())) - 1})
-
-
-@pytest.mark.parametrize(
-    ("optim", "scaler", "what"),
-    [
-        ("radam", False, "gradient"),
-        ("radam", False, "loss"),
-        ("radam", True, "gradient"),
-        ("adamw_torch_fused", True, "gradient"),
-    ],
-)
-def test_a_non_finite_step_leaves_weights_count_and_schedule(tmp_path, optim, scaler, what, device):
-    flags = {"lr_scheduler_type": "warmup_linear", "lr_scheduler_kwargs": {"total_steps": 4}, "learning_rate": 4e-3}
-    runs = []
-    for steps in (2, 3):
-        trainer = make_trainer(
-            tmp_path, optim=optim, max_steps=steps, use_cpu=device == "cpu", fp16=scaler and device == "cuda", **flags
-        )
-        if scaler and device == "cpu":  # Accelerate makes a loss scaler only on accelerators.
-            trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
-            trainer.accelerator.native_amp, trainer.accelerator.state._mixed_precision = True, "fp16"
-        spoil(trainer, {2}, what)
-        trainer.train()
-        runs.append(trainer)
-    assert same_weights(runs[0].model, runs[1].model)
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2}
-    assert trainer.lr_scheduler.get_last_lr()[0] == approx(2e-3)
-
-
-def test_a_run_that_stays_non_finite_stops_and_names_the_last_checkpoint(tmp_path):
-    trainer = make_trainer(tmp_path, optim="radam", max_steps=100, save_strategy="steps", save_steps=15)
-    spoil(trainer, range(17, 100))
-    with pytest.raises(RuntimeError, match=r"step 37.*checkpoint-30"):
-        trainer.train()
-    assert all(p.isfinite().all() for p in type(trainer.model).from_pretrained(tmp_path / "checkpoint-30").parameters())
-
-
 def test_model_card_names_our_schedule(tmp_path):
     trainer = make_trainer(tmp_path, optim="radam", lr_scheduler_type="esm2", max_steps=1)
     trainer.train()
@@ -258,3 +230,36 @@ def test_the_logged_rate_is_the_main_curve_even_if_no_group_follows_it(tmp_path)
     trainer.train()
     logged = trainer.state.log_history[0]
     assert (logged["learning_rate"], logged["learning_rate/layer_1"]) == (0.01, 0.005)
+
+
+def test_a_second_run_trains_what_was_unfrozen_since(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=2)
+    encoder = trainer.model.bert.encoder.requires_grad_(False)
+    trainer.train()
+    assert same_weights(encoder, tiny_model().bert.encoder)
+    encoder.requires_grad_(True)
+    trainer.train()
+    assert not torch.equal(encoder.layer[0].output.dense.weight, tiny_model().bert.encoder.layer[0].output.dense.weight)
+
+
+def test_unfreezing_within_a_run_is_not_silently_ignored(tmp_path):
+    trainer = make_trainer(tmp_path)
+    encoder = trainer.model.bert.encoder.requires_grad_(False)
+    trainer.rates.on_epoch_end = lambda *_, **__: encoder.requires_grad_(True) and None
+    with pytest.raises(RuntimeError, match=r"encoder.* was unfrozen during the run"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("kind", [RAdam, torch.optim.NAdam])
+def test_an_optimizer_class_gets_the_flags(tmp_path, kind):
+    flags = {"learning_rate": 1e-5, "adam_beta2": 0.9, "max_steps": 1}
+    trainer = make_trainer(tmp_path, trainer={"optimizer_cls_and_kwargs": (kind, {})}, **flags)
+    trainer.train()
+    assert (trainer.rates.first, trainer.optimizer.param_groups[0]["betas"]) == ([1e-5], (0.9, 0.9))
+    with pytest.raises(ValueError, match="lr is given twice"):
+        make_trainer(tmp_path, trainer={"optimizer_cls_and_kwargs": (kind, {"lr": 1e-3})}, **flags).train()
+
+
+def test_a_stock_trainer_does_not_drop_our_flags(tmp_path):
+    with pytest.raises(TypeError, match="TrainerMixin"):
+        make_trainer(tmp_path, classes=(transformers.Trainer, TrainingArguments), lr_groups={"cls": 2}).train()

@@ -1,0 +1,1 @@
+"""Saving and resuming. ``store`` imports no torch."""

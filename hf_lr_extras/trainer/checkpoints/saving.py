@@ -1,0 +1,94 @@
+"""A save by all processes together, in turn or out of it: on SIGTERM, or when the last one is too old."""
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from hf_lr_extras.log import logger
+from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.trainer.checkpoints.preemption import EXIT_STATUS, Listener
+from hf_lr_extras.trainer.engines import on_any_process
+from hf_lr_extras.trainer.overriding import overriding
+
+_WRITER = re.compile(r"(?:/__|pp_rank_|_state_)(\d+)[_.]")
+"""The rank in the name of a file that each process writes for itself."""
+
+
+class Saver:
+    def __init__(self, trainer: Any, seconds_between_saves: float = math.inf) -> None:
+        self.trainer, self.seconds_between_saves = trainer, seconds_between_saves
+        self.last: Path | None = None
+        self.last_healthy: Path | None = None
+        self._listener, self._saved_at = Listener(), time.monotonic()
+
+    @property
+    def _run_saves(self) -> bool:
+        return self.trainer.args.enable_jit_checkpoint or self.trainer.args.save_strategy != "no"
+
+    def listening(self) -> AbstractContextManager[None]:
+        return self._listener.listening() if self._run_saves else nullcontext()
+
+    def note(self, folder: Path) -> None:
+        """Take ``folder`` as the run's newest checkpoint."""
+        self.last, self._saved_at = folder, time.monotonic()
+        if not store.diverged(folder):
+            self.last_healthy = folder
+
+    @contextmanager
+    def saving(self, folder: Path) -> Iterator[None]:
+        """Surround the stock save. Nothing is deleted or uploaded before every process has written its part."""
+        trainer, args = self.trainer, self.trainer.args
+        record = {**trainer.checkpoint_record(), "healthy": trainer.is_healthy()}
+        if args.should_save:
+            store.begin(folder)
+        trainer.accelerator.wait_for_everyone()
+        try:
+            with overriding(args, save_total_limit=None, push_to_hub=False):
+                yield
+            if trainer.replay is not None and not args.save_only_model:
+                trainer.replay.save(folder)
+            sealed = self._seal_shards(folder)
+            if args.should_save:
+                torch.save(args, folder / "training_args.bin")
+                store.finish(folder, record, sealed)
+        except Exception:
+            if args.should_save:  # On a full disk, that gives the space back.
+                store.discard(folder)
+            raise
+        if args.should_save:
+            store.rotate(folder, args.save_total_limit, trainer.state.best_model_checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        self.note(folder)
+
+    def _seal_shards(self, folder: Path) -> dict[str, str]:
+        """Each process flushes and sums what it wrote, which is still in its memory."""
+        args = self.trainer.args
+        if args.world_size == 1:
+            return {}
+        self.trainer.accelerator.wait_for_everyone()
+        writers = {name: _WRITER.search(name) for name in store.file_names(folder)}
+        own = [name for name, writer in writers.items() if writer and int(writer[1]) == args.process_index]
+        return dict(gather_object(list(store.seal(folder, own).items())))
+
+    def save_out_of_turn(self, folder: Path, save: Any) -> None:
+        """At a step boundary: save if that is due, and stop if asked to. Every process has to call it."""
+        trainer = self.trainer
+        if not self._run_saves or trainer.control.should_training_stop:
+            return
+        overdue = time.monotonic() - self._saved_at >= self.seconds_between_saves
+        stop, overdue = on_any_process([self._listener.signalled, overdue], trainer.args.device)
+        if (stop or overdue) and self.last != folder:
+            save()
+            trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        if stop:
+            logger.warning("Stopped by SIGTERM at step %d, saved in %s.", trainer.state.global_step, self.last)
+            if not trainer.args.enable_jit_checkpoint:
+                raise SystemExit(EXIT_STATUS)
+            trainer.control.should_training_stop = True

@@ -1,0 +1,107 @@
+"""Clipping, and the rule for every optimizer: a step is made if, and only if, its gradient is finite."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_lr_extras.log import logger
+from hf_lr_extras.radam.norm import global_norm
+from hf_lr_extras.radam.state import local
+from hf_lr_extras.scheduler import unwrap
+from hf_lr_extras.settings import RunError
+from hf_lr_extras.trainer.engines import on_any_process
+
+MOST_SKIPS_IN_A_ROW = 20
+"""Enough for an fp16 loss scale to come down from its start at 2**16."""
+
+
+class StepGuard:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.skipped_in_a_row = 0
+        self._frozen: dict[str, nn.Parameter] = {}
+        self._statistics: list[Tensor] = []
+        self._statistics_before: list[Tensor] = []
+
+    def watch(self, model: nn.Module) -> None:
+        """Note, as the loop starts, what the optimizer leaves out and what a forward pass changes."""
+        stepped = {param for group in self.trainer.optimizer.param_groups for param in group["params"]}
+        self._frozen = {k: p for k, p in model.named_parameters() if not p.requires_grad and p not in stepped}
+        norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+        self._statistics = [buffer for module in norms for buffer in module.buffers(recurse=False)]
+        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+
+    @property
+    def _engine_clips(self) -> bool:
+        trainer = self.trainer
+        return trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2)
+
+    @property
+    def folds_clipping(self) -> bool:
+        """Whether the optimizer clips within its own step."""
+        return hasattr(unwrap(self.trainer.optimizer), "clip_next_step") and not self._engine_clips
+
+    def check(self, model: nn.Module, stock_norm: Callable[[], Any]) -> Any:
+        """Return the gradient norm. If the gradient is not finite, see to it that the coming step changes nothing."""
+        trainer, limit = self.trainer, self.trainer.args.max_grad_norm
+        if self.folds_clipping:
+            trainer.accelerator.unscale_gradients()
+            norm = unwrap(trainer.optimizer).clip_next_step(limit if limit > 0 else math.inf, model.parameters())
+        elif limit > 0 or self._engine_clips:
+            norm = stock_norm()
+        else:  # transformers would "clip" at infinity, which turns a gradient whose norm overflows into NaN.
+            trainer.accelerator.unscale_gradients()
+            norm = global_norm(_gradients(model), "torch")
+        for name, param in self._frozen.items():
+            if param.grad is not None:
+                raise RunError(
+                    f"{name} was unfrozen during the run, but the optimizer holds only what was trainable at its "
+                    "start. Call train() again after unfreezing, or give that part a rate of 0 at first with lr_groups"
+                )
+
+        if trainer.is_deepspeed_enabled:  # It has stepped, or skipped the step, already.
+            skip = trainer.optimizer.step_was_skipped
+        else:
+            # The norm of a finite gradient may overflow, so then the elements decide.
+            skip = not math.isfinite(norm) and not all(local(grad).isfinite().all() for grad in _gradients(model))
+            [skip] = on_any_process([skip], trainer.args.device)
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skip else 0
+        if skip:
+            self._skip(model)
+        elif self._statistics:
+            torch._foreach_copy_(self._statistics_before, self._statistics)
+        return norm
+
+    def _skip(self, model: nn.Module) -> None:
+        trainer, step = self.trainer, self.trainer.state.global_step + 1
+        model.zero_grad()
+        if self._statistics:
+            torch._foreach_copy_(self._statistics, self._statistics_before)
+        if self.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise RunError(
+                f"Stopped at step {step}: the gradient has not been finite for {MOST_SKIPS_IN_A_ROW} steps, none of "
+                f"which changed the weights. {trainer.advice_after_divergence()}"
+            )
+        if trainer.accelerator.scaler is None:  # A loss scaler has to see the step, to lower its scale.
+            trainer.accelerator.sync_gradients = False  # Accelerate then does not call the optimizer at all.
+            logger.warning("Skipping step %d: its gradient is not finite.", step)
+
+    def after_step(self) -> bool:
+        """Whether the step was skipped."""
+        self.trainer.accelerator.sync_gradients = True
+        return self.skipped_in_a_row > 0
+
+    def weights_work(self, model: nn.Module) -> bool:
+        """False once the weights are not finite, or give no finite gradient step after step."""
+        weights = [param.detach() for param in model.parameters() if param.requires_grad]
+        stuck = self.skipped_in_a_row > 1 and self.trainer.accelerator.scaler is None
+        return not on_any_process(
+            [stuck or not math.isfinite(global_norm(weights, "torch"))], self.trainer.args.device
+        )[0]
+
+
+def _gradients(model: nn.Module) -> Iterable[Tensor]:
+    return (param.grad for param in model.parameters() if param.grad is not None)
