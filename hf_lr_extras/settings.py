@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, YAMLError, events
 
 SIZES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+# The limits on settings, as text or as Python values. Whatever an alias or a second reference repeats counts again.
+MOST_CHARACTERS = 1_000_000
+MOST_VALUES = 20_000
+MOST_LEVELS = 32
 
 
 class InputError(ValueError):
@@ -67,15 +72,61 @@ def overridden(
     return {**{name: value for name, value in file.items() if name not in dropped}, **typed}
 
 
+def _check_limits(characters: int = 0, values: int = 0, levels: int = 0) -> None:
+    if characters > MOST_CHARACTERS:
+        raise InputError(f"it is larger than the limit of {MOST_CHARACTERS:,} characters for settings")
+    if values > MOST_VALUES:
+        raise InputError(f"it has more than the limit of {MOST_VALUES:,} values, counting what aliases repeat")
+    if levels > MOST_LEVELS:
+        raise InputError(f"it is nested deeper than the limit of {MOST_LEVELS} levels, or holds itself")
+
+
+def check_size(settings: Any) -> None:
+    """Refuse Python values that are past the limits, before anything walks or prints them."""
+    waiting, values, characters = [(settings, 0)], 1, 0
+    while waiting:
+        value, level = waiting.pop()
+        if isinstance(value, str | bytes):
+            characters += len(value)
+            _check_limits(characters=characters)
+        elif isinstance(value, Mapping | list | tuple | set | frozenset):
+            values += len(value) * (2 if isinstance(value, Mapping) else 1)
+            _check_limits(values=values, levels=level + 1)
+            parts = [*value, *value.values()] if isinstance(value, Mapping) else value
+            waiting += [(part, level + 1) for part in parts]
+
+
+def _load_yaml(text: str | bytes) -> Any:
+    """Count before building: building recurses, and copies out whatever ``<<`` merges."""
+    _check_limits(characters=len(text))
+    values = 0
+    unclosed: list[tuple[str | None, int]] = []  # Each list's or mapping's anchor, and the count before it.
+    sizes: dict[str | None, int] = {}
+    for event in YAML(typ="safe", pure=True).parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, events.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, events.ScalarEvent):
+            values += 1
+        _check_limits(values=values, levels=len(unclosed))
+    return YAML(typ="safe", pure=True).load(text)
+
+
 def parse_mapping(source: Any, what: str) -> dict[str, Any]:
     """Return the mapping that ``source`` is, or holds as YAML or JSON. A duplicate key is an error."""
-    if isinstance(source, str | bytes):
-        try:
-            source = YAML(typ="safe", pure=True).load(source)
-        except YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            place = f", line {mark.line + 1}" if mark else ""
-            raise InputError(f"{what}{place}: {getattr(error, 'problem', error)}") from None
+    try:
+        if isinstance(source, str | bytes):
+            source = _load_yaml(source)
+        check_size(source)
+    except (YAMLError, ValueError, TypeError, KeyError) as error:  # The others come from values such as 2024-13-45.
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{what}{place}: {getattr(error, 'problem', error)}") from None
     if source is not None and not isinstance(source, Mapping):
         raise InputError(f"{what} must be a mapping of names to values, not {str(source)[:60]!r}")
     return {str(key): value for key, value in present(source or {}).items()}
@@ -84,7 +135,8 @@ def parse_mapping(source: Any, what: str) -> dict[str, Any]:
 def read_mapping(path: str | PathLike[str]) -> dict[str, Any]:
     """Read a YAML or JSON file of settings."""
     try:
-        content = Path(path).expanduser().read_bytes()
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(MOST_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     settings = parse_mapping(content, str(path))
@@ -108,6 +160,7 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_keys(cls, given: Any) -> Any:
+        check_size(given)
         return cls.respell(present(given)) if isinstance(given, Mapping) else given
 
     @classmethod
@@ -124,5 +177,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{place} is required"
     if problem["type"] == "value_error":
-        return f"{place}: " * bool(place) + str(problem["ctx"]["error"])
+        cause = str(problem["ctx"]["error"])
+        return f"{place}: {cause}" if place else cause
     return f"{place} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}"
