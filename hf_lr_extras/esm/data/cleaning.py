@@ -1,77 +1,189 @@
-"""From sequences as people store them to upper-case residues, whatever the file's format."""
+"""From sequences as people store them to residues, whatever the file's format."""
 
+import re
 import string
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from dataclasses import dataclass
+from itertools import groupby
 
-from hf_lr_extras.log import logger
+from hf_lr_extras.esm.data import pairs, screening
+from hf_lr_extras.esm.data.origin import Entry, Origin
+from hf_lr_extras.esm.data.screening import LONG, NUCLEOTIDES, THREE_LETTER_CODES
+from hf_lr_extras.esm.data.text import take_sample
 from hf_lr_extras.settings import InputError
 
+BYTES_PER_RESIDUE = {"esm2": 1, "saprot": 2}
 MAX_RESIDUES = 100_000
-_SAMPLE = 100_000
+TOO_LONG = (
+    f"longer than the limit of {MAX_RESIDUES:,} residues (titin has 35,000). "
+    "Is it a genome, or were its line breaks lost?"
+)
+
+_CAPITALS_OR_ZERO = bytes(byte if chr(byte) in string.ascii_uppercase.replace("J", "") else 0 for byte in range(256))
+_RESIDUES = bytes.maketrans(
+    (string.ascii_letters + "*").encode(), (2 * string.ascii_uppercase + "X").replace("J", "X").encode()
+)
 _DROPPED = (string.whitespace + string.digits + "-.").encode()
-_LETTERS = {ord(letter): ord(letter.upper().replace("J", "X")) for letter in string.ascii_letters + "*"}
-_TRANSLATION = bytes(_LETTERS.get(byte, 0) for byte in range(256))
+_UNREMARKABLE = (string.ascii_letters + string.digits + "\n-.*").encode()
+_NOT_A_RESIDUE = re.compile(r"[^A-Za-z0-9.*:#-]")
+_COMMENT_MARKS = (";", "#", "!", "//", "```")
+_END_GROUPS = re.compile(r"^(?:Ac|H2N|NH2|H(?=-.*-(?:OH|NH2)$))-|-(?:NH2|OH|COOH|CONH2)$")
+_EMPTY, _PLACEHOLDERS, _NUCLEOTIDES = "empty records", "placeholders", "nucleotide records"
 
 Record = tuple[str, bytes]
 
 
-def too_long(source: str, name: str) -> InputError:
+class _Skipped(Exception):
+    """The record is not a protein. The message is its kind, in the plural."""
+
+
+class _Faulty(Exception):
+    """The record cannot be read. The message is the cause."""
+
+
+def cleaned(entries: Iterator[Entry], origin: Origin, alphabet: str, allow_nucleotides: bool) -> Iterator[Record]:
+    """The proteins of one file. What is left out is counted, and logged at the end."""
+
+    def size(entry: Entry) -> int:
+        _, text, _ = entry
+        return len(text)
+
+    sample = take_sample(entries, size)
+    among_dipeptides = any(screening.is_dipeptide(text.strip()) for _, text, _ in sample)
+    letters = screening.letters_of("".join(text for _, text, _ in sample))
+    if not allow_nucleotides and screening.is_mostly_nucleotides(letters):
+        raise _nucleotides(origin)
+    cleaner = _Cleaner(origin, alphabet == "saprot", allow_nucleotides, among_dipeptides)
+    first = list(cleaner.records(sample))
+    if cleaner.other_letters > sum(len(residues) for _, residues in first) / BYTES_PER_RESIDUE[alphabet]:
+        if origin.skipped[_NUCLEOTIDES]:
+            raise _nucleotides(origin)
+        raise InputError(f"{origin.name} holds mostly other things than proteins. It begins with {origin.summary()}")
+
+    rest = cleaner.records(entries)
+    if not first:
+        first = take_sample(rest, len)
+    if not first:
+        cause = f"it has only {origin.summary()}" if origin.summary() else "it is empty"
+        raise InputError(f"{origin.name} has no sequences: {cause}")
+    yield from first
+    yield from rest
+    origin.log_skipped()
+
+
+def _nucleotides(origin: Origin) -> InputError:
     return InputError(
-        f"{source}, record {name!r}: longer than the limit of {MAX_RESIDUES:,} residues (titin has 35,000). "
-        "Is it a genome, or were its line breaks lost?"
+        f"{origin.name} holds nucleotides, not proteins: it is mostly A, C, G, T, U or N. "
+        "Translate it, or insist with allow_nucleotides"
     )
 
 
-def _clean(text: str, source: str, name: str, skipped: Counter[str]) -> bytes:
-    residues = text.encode().translate(_TRANSLATION, _DROPPED)
-    if 0 in residues:  # Rare, so only now look for comments, wide spaces and what is really wrong.
-        lines = text.split("\n")
-        kept = [line for line in lines if not line.lstrip().startswith((";", "#"))]
-        skipped["comment lines"] += len(lines) - len(kept)
-        text = "".join("".join(kept).split())
-        residues = text.encode().translate(_TRANSLATION, _DROPPED)
-        if 0 in residues:
-            bad = next(character for character in text if 0 in character.encode().translate(_TRANSLATION, _DROPPED))
-            raise InputError(f"{source}, record {name!r}: {bad!r} is not a residue")
-    if ord("*") in residues:
-        residues = residues.removesuffix(b"*").replace(b"*", b"X")
-    if len(residues) > MAX_RESIDUES:
-        raise too_long(source, name)
-    return residues
+@dataclass
+class _Cleaner:
+    origin: Origin
+    as_pairs: bool
+    allow_nucleotides: bool
+    among_dipeptides: bool
+    other_letters: int = 0
+    """The letters of the skipped records that held something: words, codes or nucleotides."""
 
+    def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
+        for name, text, row in entries:
+            # Nearly every record is a long run of capitals, and needs no closer look.
+            residues = text.removesuffix("*").encode().translate(_CAPITALS_OR_ZERO, b"\n")
+            if (
+                0 not in residues
+                and LONG <= len(residues) <= MAX_RESIDUES
+                and residues[:3] not in THREE_LETTER_CODES
+                and residues.lstrip(NUCLEOTIDES)
+            ):
+                yield name, pairs.without_structure(residues) if self.as_pairs else residues
+                continue
 
-def _refuse_nucleotides(sample: bytes, source: str) -> None:
-    a, c, g, t, u, n = (sample.count(letter) for letter in b"ACGTUN")
-    if len(sample) >= 16 and a and c and g and t + u and a + c + g + t + u + n > 0.9 * len(sample):
-        raise InputError(
-            f"{source} holds nucleotides, not proteins: over 90% of its letters are A, C, G, T, U or N. "
-            "Translate it, or insist with allow_nucleotides"
-        )
-
-
-def cleaned(
-    records: Iterable[tuple[str, str]], source: str, skipped: Counter[str], allow_nucleotides: bool
-) -> Iterator[Record]:
-    """Clean ``(id, text)`` records. What is left out is added to ``skipped``, and logged at the end."""
-
-    def clean_all() -> Iterator[Record]:
-        for name, text in records:
-            if residues := _clean(text, source, name, skipped):
-                yield name, residues
+            try:
+                chains = self._chains(text.strip())
+            except _Faulty as fault:
+                raise self.origin.error(name, row, str(fault)) from None
+            except _Skipped as kind:
+                self.origin.skip_record(name, row, str(kind))
+                if str(kind) not in (_EMPTY, _PLACEHOLDERS):
+                    self.other_letters += len(screening.letters_of(text))
+                continue
+            if len(chains) == 1:
+                yield name, chains[0]
+            elif self.origin.one_each:
+                cause = f"every record must be one protein here, but it has {len(chains)} chains. Give each a record"
+                raise self.origin.error(name, row, cause)
             else:
-                skipped["empty records"] += 1
+                yield from ((f"{name}_chain{number}", chain) for number, chain in enumerate(chains, 1))
 
-    rest, first, letters = clean_all(), [], 0
-    for record in rest:
-        first.append(record)
-        if (letters := letters + len(record[1])) >= _SAMPLE:
-            break
-    if not first:
-        raise InputError(f"{source} has no sequences: it is empty, or not a FASTA file with '>' headers")
-    if not allow_nucleotides:
-        _refuse_nucleotides(b"".join(residues for _, residues in first), source)
-    yield from chain(first, rest)
-    if +skipped:
-        logger.info("%s: skipped %s.", source, ", ".join(f"{what}: {count:,}" for what, count in (+skipped).items()))
+    def _chains(self, text: str) -> list[bytes]:
+        if screening.is_placeholder(text, self.among_dipeptides):
+            raise _Skipped(_PLACEHOLDERS)
+        if text.startswith(("Ac-", "H2N-", "NH2-")) or text.endswith(("NH2", "OH")):
+            text = _END_GROUPS.sub("", text)
+        letters = screening.letters_of(text)
+        if screening.is_three_letter_codes(text, letters):
+            raise _Skipped("three-letter codes")
+        if text.encode().translate(None, _UNREMARKABLE):
+            text = " ".join(self._without_prose(self._without_comments(text.split("\n"))))
+            if bad := _NOT_A_RESIDUE.search("".join(text.split())):
+                raise _Faulty(f"{bad.group()!r} is not a residue")
+            text, letters = " ".join(text.split()), screening.letters_of(text)
+        if screening.is_word_or_id(text, letters) and not (self.as_pairs and pairs.are_pairs(text.encode())):
+            raise _Skipped("words and ids")
+
+        chains = [chain.encode().translate(None, _DROPPED).removesuffix(b"*") for chain in text.split(":")]
+        chains = list(filter(None, chains))
+        if not chains:
+            raise _Skipped(_EMPTY)
+        if not self.allow_nucleotides:
+            proteins = [chain for chain in chains if not screening.is_nucleotides(chain.upper())]
+            if not proteins:
+                raise _Skipped(_NUCLEOTIDES)
+            if len(proteins) < len(chains):
+                raise _Faulty("one of its chains is nucleotides. Remove it, or insist with allow_nucleotides")
+        return list(map(self._residues, chains))
+
+    def _without_comments(self, lines: list[str]) -> list[str]:
+        lines = list(filter(None, map(str.strip, lines)))
+        kept = [line for line in lines if not line.startswith(_COMMENT_MARKS)]
+        if len(kept) < len(lines) and all(map(pairs.is_line_of_pairs, kept[:1])):
+            with_pairs = [line for line in lines if not line.startswith(_COMMENT_MARKS) or pairs.is_line_of_pairs(line)]
+            if self.as_pairs or len(screening.letters_of("".join(with_pairs))) >= 5:
+                kept = with_pairs
+        self.origin.skipped["comment lines"] += len(lines) - len(kept)
+        return kept
+
+    def _without_prose(self, lines: list[str]) -> list[str]:
+        for line in lines:
+            if screening.mixes_residues_and_words(line):
+                raise _Faulty(f"{line[:80]!r} has both residues and words")
+        runs = [list(run) for prose, run in groupby(lines, screening.is_prose) if not prose]
+        if lines and not runs:
+            raise _Skipped("sentences")
+        if len(runs) > 1:
+            words = next(line for line in lines[lines.index(runs[0][-1]) :] if screening.is_prose(line))
+            raise _Faulty(f"{words[:80]!r} stands between residues. Begin a header with '>', and a comment with ';'")
+        kept = runs[0] if runs else []
+        self.origin.skipped["lines of words"] += len(lines) - len(kept)
+        return kept
+
+    def _residues(self, chain: bytes) -> bytes:
+        paired_share = 2 * pairs.count_pairs(chain) / len(chain)
+        has_unknowns = b"#" in chain
+        if self.as_pairs and (has_unknowns or paired_share > 0.5):
+            if not pairs.are_pairs(chain):
+                raise _Faulty(pairs.first_fault(chain))
+            if len(chain) > 2 * MAX_RESIDUES:
+                raise _Faulty(TOO_LONG)
+            return pairs.with_known_residues(chain)
+        # A few letters may well alternate in case, as a peptide's D-residues do.
+        if (len(chain) >= 10 and paired_share > 0.75) or (has_unknowns and pairs.are_pairs(chain)):
+            raise _Faulty("it holds SaProt's pairs of a residue and a structure letter. Read it with --alphabet saprot")
+        if has_unknowns:
+            raise _Faulty("'#' is not a residue")
+        if len(chain) > MAX_RESIDUES:
+            raise _Faulty(TOO_LONG)
+        residues = chain.translate(_RESIDUES)
+        return pairs.without_structure(residues) if self.as_pairs else residues

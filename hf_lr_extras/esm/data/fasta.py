@@ -1,79 +1,92 @@
-"""Reading FASTA, a2m and a3m files, plain or compressed."""
+"""Splitting FASTA, a2m, a3m and PIR files into records."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from os import PathLike
 from pathlib import Path
-from typing import IO, Any
 
-from xopen import xopen
-
-from hf_lr_extras.esm.data.cleaning import Record, cleaned, too_long
+from hf_lr_extras.esm.data.cleaning import TOO_LONG
+from hf_lr_extras.esm.data.origin import Entry, Origin
+from hf_lr_extras.esm.data.text import MOST_TEXT, NotText, read_blocks
 from hf_lr_extras.settings import InputError
 
 _BLOCK = 1 << 20
-_MOST_TEXT = 1 << 24
-"""The most characters in one record, gaps included."""
-_INDENTED_HEADER = re.compile(r"\n[ \t]+>")
-_ANNOTATIONS = {"ss_pred", "ss_conf", "ss_dssp", "sa_dssp"}  # HH-suite's secondary structure, written like sequences.
+_HEADER = re.compile(r"\n[ \t]*>")
+# Structure that is written like a sequence: by HH-suite, and in the PDB's ss.txt.
+_ANNOTATIONS = {"ss_pred", "ss_conf", "ss_dssp", "sa_dssp"}
+_ANNOTATION_ENDINGS = (":secstr", ":disorder")
+_PIR_NAME = re.compile(r"[PF]1;[^=]*")  # With "=", it is USEARCH's ">P1;size=2".
+_RESIDUE_LINE = re.compile(r"[A-Z-]{20,}\s*")
+_CHAIN_LENGTHS = re.compile(r"^#(\d+(?:,\d+)*)[ \t]+\d+(?:,\d+)*[ \t]*$", re.MULTILINE)  # ColabFold's "#22,22\t1,1".
+_MATCH_COLUMN = re.compile(r"[^A-Z-]*[A-Z-][a-z]*")
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[IO[Any]]:
-    """Open a file that may be compressed. Any failure to read it becomes an error that names it."""
-    try:
-        with xopen(path, "rt", encoding="utf-8-sig", errors="replace", threads=0) as file:
-            yield file
-    except InputError:
-        raise
-    except EOFError:
-        raise InputError(f"{path} is a truncated archive: it ends too early. Copy or download it again") from None
-    except Exception as error:  # Each decompressor has error types of its own.
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+def has_headers(path: Path) -> bool:
+    start = next(read_blocks(path, _BLOCK), "")
+    return _HEADER.search("\n" + start.lstrip("\0")) is not None
 
 
-def _chunks(path: Path) -> Iterator[str]:
+def _chunks(path: Path, origin: Origin) -> Iterator[str]:
     """The text before the first record, then the text of each record without its ``>``."""
-    with open_text(path) as file:
-        rest = "\n"
-        while block := file.read(_BLOCK):
-            if "\0" in block:
-                if ".a3m" not in path.suffixes:
-                    raise InputError(f"{path} is a binary or UTF-16 file, not FASTA in plain or UTF-8 text")
-                block = block.replace("\0", "")  # MMseqs2 ends each alignment with one.
-            text = rest + block.replace("\ufeff", "")  # Files joined with cat keep their byte order marks.
-            if " >" in text or "\t>" in text:
-                text = _INDENTED_HEADER.sub("\n>", text)
-            *whole, rest = text.split("\n>")
-            yield from whole
-            if len(rest) > _MOST_TEXT:
-                if rest.startswith("\n"):
-                    raise InputError(f"{path} is not a FASTA file: it does not begin with '>' headers")
-                raise too_long(str(path), rest[:40].split()[0])
-        yield rest
+    rest = "\n"
+    for block in read_blocks(path, _BLOCK):
+        if "\0" in block:
+            if ".a3m" not in path.name.lower():
+                raise NotText(path)
+            block = block.replace("\0", "")  # MMseqs2 ends each alignment with one.
+        *whole, rest = _HEADER.split(rest + block)
+        yield from whole
+        if len(rest) > MOST_TEXT:
+            if rest.startswith("\n"):
+                raise InputError(f"{path} is not a FASTA file: it does not begin with '>' headers")
+            raise origin.error("".join(rest[:80].split()[:1]), None, TOO_LONG)
+    yield rest
 
 
-def fasta_records(path: Path, allow_nucleotides: bool = False) -> Iterator[Record]:
-    skipped: Counter[str] = Counter()
+def fasta_entries(path: Path, origin: Origin) -> Iterator[Entry]:
+    chunks = _chunks(path, origin)
+    preamble = next(chunks)
+    origin.skipped["lines before the first record"] += sum(1 for line in preamble.splitlines() if line.strip())
+    chain_lengths = _declared_chains(preamble)
+    for chunk in chunks:
+        header, _, text = chunk.partition("\n")
+        words = header.split(None, 1)
+        name = words[0] if words else ""
+        next_lengths = _declared_chains(text) if "#" in text else None  # Alignments joined with cat.
+        if name in _ANNOTATIONS or name.endswith(_ANNOTATION_ENDINGS):
+            origin.skip_record(name, None, "structure annotations")
+        elif ";" in name and _PIR_NAME.fullmatch(name):
+            yield name, _without_description(text, origin), None
+        elif len(chain_lengths) > 1:
+            yield name, _with_chains_marked(name, text, chain_lengths, origin), None
+        else:
+            yield name, text, None
+        chain_lengths = next_lengths or chain_lengths
 
-    def records() -> Iterator[tuple[str, str]]:
-        chunks = _chunks(path)
-        skipped["lines before the first record"] = sum(map(bool, map(str.strip, next(chunks).splitlines())))
-        for chunk in chunks:
-            header, _, text = chunk.partition("\n")
-            words = header.split(None, 1)
-            name = words[0] if words else ""
-            if name in _ANNOTATIONS:
-                skipped["structure annotations"] += 1
-            else:
-                yield name, text
 
-    return cleaned(records(), str(path), skipped, allow_nucleotides)
+def _without_description(text: str, origin: Origin) -> str:
+    """In PIR, the line under the header describes the protein."""
+    description, _, sequence = text.partition("\n")
+    if not sequence.strip() or _RESIDUE_LINE.fullmatch(description):
+        return text
+    origin.skipped["description lines"] += 1
+    return sequence
 
 
-def read_fasta(path: str | PathLike[str], allow_nucleotides: bool = False) -> Iterator[tuple[str, str]]:
-    """Yield ``(id, sequence)`` for each protein, cleaned as for training. The id is the header's first word."""
-    for name, residues in fasta_records(Path(path).expanduser(), allow_nucleotides):
-        yield name, residues.decode()
+def _declared_chains(text: str) -> list[int]:
+    declared = _CHAIN_LENGTHS.search(text)
+    return [int(length) for length in declared.group(1).split(",")] if declared else []
+
+
+def _with_chains_marked(name: str, text: str, lengths: list[int], origin: Origin) -> str:
+    """Put ``:`` between the chains of a row of a complex's alignment. Insertions, in lower case, take no column."""
+    row, mark, comments = text.partition("\n#")
+    columns = _MATCH_COLUMN.findall(row)
+    if len(columns) in (0, *lengths):
+        return text
+    if len(columns) != sum(lengths):
+        raise origin.error(name, None, f"it has {len(columns)} columns, but the '#' line gives chains of {lengths}")
+    chains, start = [], 0
+    for length in lengths:
+        chains.append("".join(columns[start : start + length]))
+        start += length
+    return ":".join(chains) + row[sum(map(len, chains)) :] + mark + comments

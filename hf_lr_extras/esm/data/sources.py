@@ -1,30 +1,34 @@
-"""Where sequences come from: FASTA files, and through ``datasets``, tables and Hub datasets."""
+"""The one reader behind every command: files, folders and datasets, as cleaned proteins."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from hf_lr_extras.esm.data.cleaning import Record, cleaned
-from hf_lr_extras.esm.data.fasta import fasta_records, open_text
+from hf_lr_extras.esm.data import columns
+from hf_lr_extras.esm.data.cleaning import BYTES_PER_RESIDUE, Record, cleaned
+from hf_lr_extras.esm.data.fasta import fasta_entries, has_headers
+from hf_lr_extras.esm.data.origin import Origin
+from hf_lr_extras.esm.data.table import Table, header_with
+from hf_lr_extras.esm.data.table_formats import TABLE_SUFFIXES, dataset_table, read_table
+from hf_lr_extras.esm.data.text import NotText, format_suffix, reading
+from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError, unknown
 
-_TEXT_CELLS = {"na_filter": False, "encoding": "utf-8-sig", "encoding_errors": "replace", "skipinitialspace": True}
-_TABLES = {".parquet": "parquet", ".csv": "csv", ".tsv": "csv"}
-_SEQUENCE_COLUMNS = ("sequence", "sequences", "seq", "text")
-_ID_COLUMNS = ("id", "accession", "entry", "name")
+_FORMATS = (
+    "The formats are FASTA, a2m, a3m, PIR, one sequence a line, CSV, TSV, JSON Lines (.jsonl), Parquet and Excel "
+    "(.xlsx); plain, or compressed with gzip, bzip2, xz or zstd"
+)
+_FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fsa", ".mfa", ".afa", ".pep", ".pro", ".aa", ".seq")
+_IN_FOLDERS = {*_FASTA_SUFFIXES, ".a2m", ".a3m", ".pir", ".txt", *TABLE_SUFFIXES} - {".json"}
 
 
 def file_version(path: Path) -> list[Any]:
     """Changes whenever the file does, even if its modification time is put back."""
-    try:
+    with reading(path):
         status = path.stat()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -32,74 +36,102 @@ def file_version(path: Path) -> list[Any]:
 
 @dataclass(frozen=True)
 class Source:
-    """Files, or else a dataset on the Hub or in a folder."""
+    """Files and folders of them, or else a dataset on the Hub or in a folder."""
 
     files: tuple[Path, ...] = ()
     dataset_name: str | None = None
     sequence_column: str | None = None
     allow_nucleotides: bool = False
+    alphabet: str = "esm2"
+
+    def __post_init__(self) -> None:
+        if self.alphabet not in BYTES_PER_RESIDUE:
+            raise unknown("alphabet", self.alphabet, BYTES_PER_RESIDUE)
 
     def __str__(self) -> str:
         return self.dataset_name or ", ".join(map(str, self.files))
 
     @cached_property
     def _dataset(self) -> Any:
-        return _load(str(self), self.dataset_name)
+        import datasets
+
+        try:
+            return datasets.load_dataset(self.dataset_name, split="train")
+        except Exception as error:  # Whatever the reader of its format raises.
+            raise InputError(f"cannot read {self.dataset_name}: {error.__cause__ or error}") from error
+
+    @cached_property
+    def _paths(self) -> list[Path]:
+        return [file for path in self.files for file in (_files_in(path) if path.is_dir() else [path])]
 
     def version(self) -> list[Any]:
-        files = [Path(file["filename"]) for file in self._dataset.cache_files] if self.dataset_name else self.files
-        return [*map(file_version, files), self.sequence_column, self.allow_nucleotides]
+        """All that the records depend on."""
+        files = [Path(file["filename"]) for file in self._dataset.cache_files] if self.dataset_name else self._paths
+        return [*map(file_version, files), self.sequence_column, self.allow_nucleotides, self.alphabet]
 
-    def records(self, scratch: Path) -> Iterator[Record]:
+    def records(self, one_each: bool = False) -> Iterator[Record]:
+        """Stream each protein's id and residues. Every file is read on its own, in the order given.
+
+        With ``one_each``, a record that would be skipped or split into chains is an error.
+        """
         if self.dataset_name:
-            yield from self._rows(self._dataset, self.dataset_name)
-        for path in self.files:
-            table = next((_TABLES[suffix.lower()] for suffix in path.suffixes[-2:] if suffix.lower() in _TABLES), None)
-            if table is None:
-                yield from fasta_records(path, self.allow_nucleotides)
-                continue
-            with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as cache:
-                # A link with a plain name, because datasets would read [, * and ? in the real one as a pattern.
-                link = Path(cache, "table" + "".join(path.suffixes[-2:]))
-                os.symlink(path.resolve(), link)
-                options = {**_TEXT_CELLS, "sep": _separator(path)} if table == "csv" else {}
-                dataset = _load(str(path), table, data_files=str(link), cache_dir=cache, **options)
-                yield from self._rows(dataset, str(path))
+            yield from self._table_records(dataset_table(self.dataset_name, self._dataset), one_each)
+        for path in self._paths:
+            try:
+                yield from self._file_records(path, one_each)
+            except (NotText, columns.NoProteinColumn) as error:
+                raise InputError(f"{error}. {_FORMATS}") from None
 
-    def _rows(self, dataset: Any, source: str) -> Iterator[Record]:
-        columns = {name.strip().lower(): name for name in dataset.column_names}
-        wanted = [self.sequence_column.lower()] if self.sequence_column else _SEQUENCE_COLUMNS
-        sequence = next((columns[name] for name in wanted if name in columns), None)
-        if sequence is None:
-            error = unknown("column", wanted[0], dataset.column_names)
-            raise InputError(f"{source}: {error} Name it with --sequence_column. The header must be the first line")
-        identifier = next((columns[name] for name in _ID_COLUMNS if name in columns), None)
+    def _file_records(self, path: Path, one_each: bool) -> Iterator[Record]:
+        # A pipe can be opened only once, which leaves no look at its start.
+        if format_suffix(path) not in TABLE_SUFFIXES and (not path.is_file() or has_headers(path)):
+            origin = Origin(str(path), one_each)
+            return cleaned(fasta_entries(path, origin), origin, self.alphabet, self.allow_nucleotides)
+        find_header = header_with(self.sequence_column) if self.sequence_column else columns.find_header
+        return self._table_records(read_table(path, find_header, errors="replace"), one_each)
 
-        def records() -> Iterator[tuple[str, str]]:
-            row = 0
-            for table in dataset.with_format("arrow").iter(10_000):
-                names = table[identifier].to_pylist() if identifier else range(row + 1, row + 1 + len(table))
-                yield from (
-                    (str(n), str(text or "")) for n, text in zip(names, table[sequence].to_pylist(), strict=True)
-                )
-                row += len(table)
-
-        return cleaned(records(), source, Counter(), self.allow_nucleotides)
+    def _table_records(self, table: Table, one_each: bool) -> Iterator[Record]:
+        if not table.header:
+            raise InputError(f"{table.source} has no sequences: it is empty")
+        if self.sequence_column:
+            column = table.column(self.sequence_column)
+        else:
+            column = columns.protein_column(table, self.allow_nucleotides)
+        origin = Origin(table.source, one_each, table.skipped)
+        return cleaned(columns.table_entries(table, column, origin), origin, self.alphabet, self.allow_nucleotides)
 
 
-def _separator(path: Path) -> str:
-    """Spreadsheets save a .csv with commas, semicolons or tabs, by the user's region."""
-    with open_text(path) as file:
-        header = next((line for line in file if line.strip()), "")
-        if not any(line.strip() for line in file):
-            raise InputError(f"{path} has no sequences: there is no row under a header")
-    return max("\t,;", key=header.count)
+def _files_in(folder: Path) -> list[Path]:
+    """The sequence files of a folder, in the order of their names."""
+    with reading(folder):
+        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    files, others = [], []
+    for name in names:
+        is_about_the_data = name.lower().startswith(("readme", "license", "md5"))
+        if format_suffix(folder / name) in _IN_FOLDERS and not is_about_the_data and not (folder / name).is_dir():
+            files.append(folder / name)
+        else:
+            others.append(name)
+    if not files:
+        raise InputError(f"{folder} has no files that end in {', '.join(sorted(_IN_FOLDERS))}")
+    if others:
+        logger.info("%s: skipped other files and folders: %d, such as %s.", folder, len(others), ", ".join(others[:5]))
+    return files
 
 
-def _load(source: str, name: str | None, **options: Any) -> Any:
-    import datasets
+def read_sequences(
+    path: str | PathLike[str], column: str | None = None, *, alphabet: str = "esm2", allow_nucleotides: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Yield ``(id, sequence)`` for each protein of a file or folder in any format, cleaned as for training.
 
-    try:
-        return datasets.load_dataset(name, split="train", **options)
-    except Exception as error:  # Whatever the reader of that format raises.
-        raise InputError(f"cannot read {source}: {error.__cause__ or error}") from error
+    ``column`` names a table's column of sequences. With ``alphabet="saprot"``, a sequence is SaProt's pairs.
+    """
+    for name, residues in Source((Path(path).expanduser(),), None, column, allow_nucleotides, alphabet).records():
+        yield name, residues.decode()
+
+
+def read_fasta(path: str | PathLike[str], allow_nucleotides: bool = False) -> Iterator[tuple[str, str]]:
+    """``read_sequences`` for a FASTA file of any name. The id is the header's first word."""
+    origin = Origin(str(path))
+    for name, residues in cleaned(fasta_entries(Path(path).expanduser(), origin), origin, "esm2", allow_nucleotides):
+        yield name, residues.decode()

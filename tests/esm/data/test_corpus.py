@@ -1,37 +1,21 @@
-import gzip
 import os
 import pickle
+import subprocess
+import sys
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from hf_lr_extras.esm.data import corpus as corpora
-from hf_lr_extras.esm.data.clusters import cluster_keys
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
-from tests.helpers import write_fasta
-
-
-def sequences(corpus, members=None):
-    return [corpus.sequence(index).tobytes().decode() for index in (range(len(corpus)) if members is None else members)]
-
-
-@pytest.fixture
-def prepared(tmp_path):
-    def prepared(*contents, suffix=".fasta", **options):
-        files = [tmp_path / f"file [{len(list(tmp_path.iterdir())) + i}]{suffix}" for i in range(len(contents))]
-        for file, content in zip(files, contents, strict=True):
-            file.write_bytes(content.encode() if isinstance(content, str) else content)
-        return prepare(Source(tuple(files), **options), tmp_path / "cache")
-
-    return prepared
+from hf_lr_extras.settings import InputError
+from tests.esm.data.samples import PROTEINS, as_fasta, sequences
+from tests.helpers import ROOT, SAMPLE, write_fasta
 
 
 def test_several_files_in_many_batches_also_in_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpora, "_BATCH_RESIDUES", 200)
+    monkeypatch.setattr(corpora, "_BATCH_BYTES", 200)
     files = tmp_path / "a.fasta", tmp_path / "b.fasta"
     expected = write_fasta(files[0]) + write_fasta(files[1], seed=1)
     corpus = prepare(Source(files), tmp_path)
@@ -59,55 +43,10 @@ def test_an_interrupted_preparation_is_not_reused(tmp_path, monkeypatch):
 
     expected, source = write_fasta(tmp_path / "a.fasta"), Source((tmp_path / "a.fasta",))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(corpora, "_BATCH_RESIDUES", 10)
+        patch.setattr(corpora, "_BATCH_BYTES", 10)
         patch.setattr(Source, "records", interrupted)
         prepare(source, tmp_path)
     assert sequences(prepare(source, tmp_path)) == expected
-
-
-def parquet(**columns):
-    pq.write_table(pa.table(columns), sink := pa.BufferOutputStream())
-    return sink.getvalue().to_pybytes()
-
-
-@pytest.mark.parametrize(
-    ("suffix", "content", "options"),
-    [
-        (".csv", "\ufeffid, Sequence\r\n1, mkt*\r\n\r\n2,\r\n3,NAN\r\n", {}),
-        (".csv", 'name;sequence\n"a, b; c";MKT\nd;NAN\n', {}),
-        (".csv.gz", gzip.compress(b"sequence\nMKT\nNAN\n", mtime=0), {}),
-        (".tsv", "Entry\tProtein names\tSequence\nP1\ta, b\tMKT\nP2\tc\tNAN\n", {}),
-        (".parquet", parquet(aa=["MKT", None, "NAN"]), {"sequence_column": "aa"}),
-    ],
-)
-def test_tables(prepared, suffix, content, options):
-    assert sequences(prepared(content, suffix=suffix, **options)) == ["MKT", "NAN"]
-
-
-def test_a_dataset_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
-    (tmp_path / "set").mkdir()
-    for split_name, sequence in (("train", "MKT"), ("test", "WWW")):
-        (tmp_path / "set" / f"{split_name}.parquet").write_bytes(parquet(sequence=[sequence]))
-    assert sequences(prepare(Source(dataset_name=str(tmp_path / "set")), tmp_path)) == ["MKT"]
-
-
-@pytest.mark.parametrize(
-    ("suffix", "content", "message"),
-    [
-        (".csv", "id,sequense\n1,MKT\n", "Did you mean 'sequense'.*--sequence_column"),
-        (".csv", "id,sequence\nP7,MK!\n", "record 'P7': '!' is not a residue"),
-        (".csv", "id,sequence\n", "has no sequences"),
-        (".parquet", parquet(sequence=["MKT"])[:-20], "cannot read"),
-    ],
-)
-def test_bad_tables(prepared, suffix, content, message):
-    with pytest.raises(ValueError, match=message):
-        prepared(content, suffix=suffix)
-
-
-def as_fasta(proteins):
-    return "".join(f">sp|P{index}|NAME\n{sequence}\n" for index, sequence in enumerate(proteins))
 
 
 def test_the_held_out_share_is_stable_and_no_sequence_is_on_both_sides(tmp_path, prepared):
@@ -127,20 +66,59 @@ def test_validation_sequences_are_left_out_of_training(prepared):
         split(corpus, None, corpus, 0.05)
 
 
-def test_whole_clusters_are_held_out(tmp_path, prepared):
-    corpus = prepared(as_fasta(write_fasta(tmp_path / "a.fasta", 203)))
-    (tmp_path / "c.tsv").write_text("".join(f"P{index // 4 * 4}\tP{index}\r\n" for index in range(200)))
-    train, held_out = split(corpus, cluster_keys(corpus, tmp_path / "c.tsv", tmp_path), None, 0.3)
-    clusters = [list(range(first, first + 4)) for first in range(0, 200, 4)] + [[200], [201], [202]]
-    expected = [cluster for cluster in clusters if not set(cluster) & set(held_out)]
-    assert sorted(part.tolist() for part in np.split(train.members, train.bounds[1:-1])) == expected
-    assert len(expected) + len(held_out) == 53 and 5 < len(held_out) < 27
-
-
 @pytest.mark.parametrize(
-    ("text", "message"), [("", "is empty"), ("a\tb\n", "lists none of the proteins"), ("P0,P0\n", "a tab and a member")]
+    "damaged",
+    [
+        lambda data: data[:2000] + bytes(512) + data[2512:],
+        lambda data: data.replace(b"p17", b"p71"),
+        lambda data: data[:3000] + bytes([data[3000] ^ 1]) + data[3001:],
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-24],
+        lambda data: b"",
+    ],
 )
-def test_bad_cluster_files(tmp_path, prepared, text, message):
-    (tmp_path / "c.tsv").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        cluster_keys(prepared(as_fasta(["MKT"])), tmp_path / "c.tsv", tmp_path)
+def test_a_damaged_corpus_is_prepared_again(tmp_path, caplog, monkeypatch, damaged):
+    monkeypatch.setattr("hf_lr_extras.esm.data.cache._BLOCK", 1000)
+    expected, source = write_fasta(tmp_path / "a.fasta"), Source((tmp_path / "a.fasta",))
+    path = prepare(source, tmp_path).path
+    whole = path.read_bytes()
+    prepare(source, tmp_path)
+    assert "damaged" not in caplog.text
+    path.write_bytes(damaged(whole))
+    assert sequences(prepare(source, tmp_path)) == expected
+    assert path.read_bytes() == whole and "is damaged" in caplog.text
+
+
+def test_what_another_reader_prepared_is_not_reused(saved, tmp_path, monkeypatch):
+    source = Source((saved(as_fasta(PROTEINS)),))
+    with monkeypatch.context() as patch:
+        patch.setattr(corpora, "READER_VERSION", 1)
+        patch.setattr(Source, "records", lambda _: iter([("p0", b"HOMOSAPIENS")]))
+        assert sequences(prepare(source, tmp_path)) == ["HOMOSAPIENS"]
+    assert sequences(prepare(source, tmp_path)) == PROTEINS
+
+
+def test_a_disk_that_takes_no_more_is_a_plain_error_and_leaves_nothing(tmp_path):
+    resource = pytest.importorskip("resource")
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, hard))
+    try:
+        with pytest.raises(InputError, match=r"cache_dir: cannot write to .*: File too large"):
+            prepare(Source((SAMPLE,)), tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) == 0
+
+
+def test_a_corpus_of_pairs_counts_residues(saved, tmp_path):
+    files = (saved(">a\nMKT\n>b\nMKWW"),)
+    plain, pairs = (prepare(Source(files, alphabet=alphabet), tmp_path) for alphabet in ("esm2", "saprot"))
+    assert (plain.bytes_per_residue, pairs.bytes_per_residue) == (1, 2)
+    assert plain.lengths.tolist() == pairs.lengths.tolist() == [3, 4]
+    assert sequences(pickle.loads(pickle.dumps(pairs))) == ["M#K#T#", "M#K#W#W#"]
+
+
+def test_the_data_code_needs_no_torch():
+    code = "import sys, hf_lr_extras.esm.data.clusters, hf_lr_extras.esm.data.order; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "pyarrow" in loaded and not {"torch", "transformers", "datasets"} & set(loaded)

@@ -66,7 +66,7 @@ def test_what_is_skipped_is_counted(read, caplog):
     assert "lines before the first record: 1, comment lines: 1, empty records: 2" in caplog.text
 
 
-@given(st.lists(st.text("ACDEFGHIKLMNPQRSTVWY", min_size=1), min_size=1), st.integers(1, 9), st.integers(1, 30))
+@given(st.lists(st.text("ACDEFGHIKLMNPQRSTVWY").map("MW".__add__), min_size=1), st.integers(1, 9), st.integers(1, 30))
 def test_neither_line_width_nor_block_size_matters(tmp_path_factory, sequences, width, block):
     path = tmp_path_factory.getbasetemp() / "wrapped.fasta"
     wrapped = ("".join(f"{s[start : start + width]}\r\n" for start in range(0, len(s), width)) for s in sequences)

@@ -1,0 +1,112 @@
+"""What is not a protein, though it is spelled in letters that would pass for residues."""
+
+import re
+import string
+
+NUCLEOTIDES = b"ACGTUN"
+THREE_LETTER_CODES = frozenset(
+    b"ALA ARG ASN ASP CYS GLN GLU GLY HIS ILE LEU LYS MET PHE PRO SER THR TRP TYR VAL "
+    b"SEC PYL MSE ASX GLX XAA UNK TER".split()
+)
+LONG = 20
+"""A run of so many letters is hardly a word, a placeholder or a name."""
+
+_PLACEHOLDERS = frozenset(
+    "na n/a #n/a n.a. <na> nd n/d n.d. nan nil none null \\n ? ?? ??? tbd tba todo true false empty missing unknown "  # noqa: SIM905
+    "unavailable undefined pending failed deleted error invalid total aa sequence protein epitope".split()
+) | {"no data", "see text"}
+_ALSO_PEPTIDES = {"AA", "NAN", "NIL"}
+_ALSO_DIPEPTIDES = {"NA", "ND"}
+_CAPITALS = bytes.maketrans(string.ascii_lowercase.encode(), string.ascii_uppercase.encode())
+_NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.ascii_letters)
+_RARE = b"BJOU"  # An eighth of English letters, and next to none of a protein's.
+_DIGIT_IN_A_WORD = re.compile(r"[A-Za-z]\d|\d[A-Za-z]")
+
+
+def letters_of(text: str) -> bytes:
+    """The ASCII letters, as capitals."""
+    return text.encode().translate(_CAPITALS, _NOT_LETTERS)
+
+
+def rare_letters(letters: bytes) -> int:
+    return len(letters) - len(letters.translate(None, _RARE))
+
+
+def is_placeholder(text: str, among_dipeptides: bool = False) -> bool:
+    if len(text) >= LONG or text in _ALSO_PEPTIDES or (among_dipeptides and text in _ALSO_DIPEPTIDES):
+        return False
+    return text.lower() in _PLACEHOLDERS
+
+
+def is_dipeptide(text: str) -> bool:
+    return len(text) == 2 and text.isalpha() and text.isupper() and text not in _ALSO_DIPEPTIDES
+
+
+def is_three_letter_codes(text: str, letters: bytes) -> bool:
+    if len(letters) < 6 or letters[:3] not in THREE_LETTER_CODES:
+        return False
+    codes = {letters[start : start + 3] for start in range(0, len(letters), 3)}
+    marked_off = not (text.isalpha() and (text.isupper() or text.islower()))
+    return codes <= THREE_LETTER_CODES and (marked_off or len(codes) >= 3)  # ALAALA is a peptide.
+
+
+def is_word_or_id(text: str, letters: bytes) -> bool:
+    """Whether a text without spaces is like ``Control``, ``P12345`` or ``A24G``."""
+    if len(text) > 3 * LONG or len(text.split()) > 1:
+        return False
+    if _DIGIT_IN_A_WORD.search(text):
+        return len(letters) < 7 or sum(map(str.isdigit, text)) >= len(text) / 3
+    if len(letters) >= LONG or text.isupper():
+        return False
+    capitalised = text.isalpha() and text.istitle() and len(set(letters)) >= 5  # A soft-masked run has fewer.
+    return capitalised or "o" in text or rare_letters(letters) >= 2
+
+
+def in_blocks(words: list[str]) -> bool:
+    """Whether these are a sequence cut into equal parts, as GenBank cuts it into tens."""
+    *full, last = map(len, words)
+    if not full:
+        return True
+    return len(set(full)) == 1 and last <= full[0] and (len(full) > 1 or full[0] in (1, 10))
+
+
+def _words(line: str) -> list[str]:
+    return [word for word in line.split() if not word.isdigit()]
+
+
+def is_prose(line: str) -> bool:
+    letters = letters_of(line)
+    rare = rare_letters(letters)
+    english = rare >= 2 and rare > len(letters) / 25
+    if not english and line.isupper():
+        return False
+    words = _words(line)
+    if len(words) < 2 or max(map(len, words)) == 1 or ">" in line:
+        return False
+    if english:
+        return True
+    if in_blocks(words) or max(map(len, words)) > LONG or sum(map(str.islower, line)) <= len(letters) / 2:
+        return False
+    return len(words) > 2 or words[0].istitle()
+
+
+def mixes_residues_and_words(line: str) -> bool:
+    """Like ``MKTAYIAKQRQ mutant``, of which neither all nor nothing is the protein."""
+    if line.isupper():
+        return False
+    words = _words(line)
+    if len(words) < 2 or in_blocks(words):
+        return False
+    runs = [word for word in words if len(word) >= 10 and word.isupper() and not rare_letters(word.encode())]
+    return bool(runs) and any(len(word) > 1 and (word.islower() or word.istitle()) for word in words)
+
+
+def is_mostly_nucleotides(letters: bytes) -> bool:
+    """For a whole file or column."""
+    a, c, g, t, u, n = map(letters.count, NUCLEOTIDES)
+    return len(letters) >= 16 and min(a, c, g, t + u) > 0 and a + c + g + t + u + n > 0.9 * len(letters)
+
+
+def is_nucleotides(letters: bytes) -> bool:
+    """For one record among proteins, which takes more evidence."""
+    return len(letters) >= LONG and not letters.lstrip(NUCLEOTIDES) and is_mostly_nucleotides(letters)

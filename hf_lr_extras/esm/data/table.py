@@ -1,0 +1,136 @@
+"""A table of text cells, and how one is found in a grid of them. Nothing here knows of proteins."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
+from typing import NamedTuple
+
+from hf_lr_extras.esm.data.delimited import NumberedCells
+from hf_lr_extras.settings import InputError, unknown
+
+Grid = list[list[str]]
+FindHeader = Callable[[Grid], int | None]
+"""Given a file's first rows: how many come before the data, of which the last is the header.
+
+0 is a table without a header, and ``None`` is not the table that is wanted.
+"""
+
+
+class Row(NamedTuple):
+    number: int
+    """From 1: the line of a text file, the row of a sheet, the record of Parquet."""
+    cells: list[str]
+    """One for each name in the header."""
+    uneven: bool = False
+    """Whether it was written with more or fewer cells than most rows."""
+
+
+@dataclass
+class Table:
+    source: str
+    header: list[str]
+    sample: Grid
+    """The first rows, to judge the columns by."""
+    rows: Callable[[Sequence[int] | None], Iterator[Row]]
+    """Stream the rows, once. Given the indices of some columns, and not ``None``, it may leave the others empty."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """What was not a row, by kind. It is complete once the rows are read."""
+    has_row_names: bool = False
+    """The header was one name short, as R writes it, so an empty name was put in front."""
+
+    def column(self, name: str) -> int:
+        """The index of the one column of that name, in any case."""
+        found = [index for index, label in enumerate(self.header) if label == name]
+        found = found or [index for index, label in enumerate(self.header) if plain_name(label) == plain_name(name)]
+        if not found:
+            raise InputError(f"{self.source}: {unknown('column', name, (label[:40] for label in self.header))}")
+        if len(found) > 1:
+            raise InputError(f"{self.source}: {len(found)} columns are called {name!r}. Rename all but one.")
+        return found[0]
+
+
+def plain_name(label: str) -> str:
+    return label.lstrip("#").strip().lower()
+
+
+def extent(cells: list[str]) -> int:
+    """The number of cells up to the last one that is filled."""
+    return len(cells) - len(list(takewhile(lambda cell: not cell.strip(), reversed(cells))))
+
+
+def header_with(*names: str) -> FindHeader:
+    """Find the header by any of these column names."""
+    wanted = set(map(plain_name, names))
+
+    def find(rows: Grid) -> int | None:
+        # A title or a comment may have the name too.
+        found = [index for index, cells in enumerate(rows) if wanted.intersection(map(plain_name, cells))]
+        if not found:
+            return None
+        return 1 + max(found, key=lambda index: (not rows[index][0].startswith("# "), extent(rows[index])))
+
+    return find
+
+
+def table_in_grid(
+    source: str, first_rows: Grid, height: int | None, rest: Callable[[int, int], Iterable[NumberedCells]]
+) -> Table:
+    """The table under the first ``height`` rows. ``rest(height, width)`` streams what follows those.
+
+    Where no header was found, the first row is taken for it, so that an error can list its names.
+    """
+    if height is None:
+        height = next((index + 1 for index, cells in enumerate(first_rows) if extent(cells)), 0)
+    below = [cells for cells in first_rows[height:] if extent(cells)]
+    usual = Counter(map(len, below)).most_common(1)[0][0] if below else 0
+    header = first_rows[height - 1] if height else [""] * usual
+    below = [cells for cells in below if not _is_comment(cells, len(header))]
+
+    # With commas that merely trail, the last cells are all empty.
+    one_name_short = all(len(cells) == len(header) + 1 for cells in below) and any(cells[-1] for cells in below)
+    has_row_names = one_name_short and len({cells[0] for cells in below}) == len(below)
+    names = ["", *header] if has_row_names else header
+    sample = [_fitted(cells, len(names)) for cells in below]
+    skipped = Counter({"rows above the header": sum(1 for cells in first_rows[: max(height - 1, 0)] if extent(cells))})
+    rows = partial(_data_rows, source, rest(height, len(names)), header, len(names), usual, skipped)
+    return Table(source, names, sample, lambda columns: rows(), skipped, has_row_names)
+
+
+def _fitted(cells: list[str], width: int) -> list[str]:
+    return cells[:width] + [""] * (width - len(cells))
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    """A ``#`` alone does not make one: ``#12`` is an id, and ``#N/A`` a cell."""
+    if cells[0].startswith("# "):
+        return len(cells) != width or extent(cells) == 1
+    return cells[0].startswith("#") and len(cells) == 1 and width > 1
+
+
+def _data_rows(
+    source: str, grid: Iterable[NumberedCells], header: list[str], width: int, usual: int, skipped: Counter[str]
+) -> Iterator[Row]:
+    names = [name for name in header if name]
+    name_set = set(names)
+    empty_rows: list[int] = []  # They count only if data follows.
+    for number, cells in grid:
+        if not any(map(str.strip, cells)):
+            empty_rows.append(number)
+        elif cells[0].startswith("#") and _is_comment(cells, width):
+            skipped["comment lines"] += 1
+        elif (cells[0] in name_set or not cells[0]) and name_set == set(filter(None, cells)):  # Files joined with cat.
+            if list(filter(None, cells)) != names:
+                raise InputError(f"{source}, row {number}: a second header has the columns in another order")
+            skipped["repeated headers"] += 1
+        elif len(cells) > width and extent(cells) > width:
+            raise InputError(
+                f"{source}, row {number}: it has {extent(cells)} cells, but the table has {width} columns. "
+                "Name every column, and put quotes around a cell that holds the separator"
+            )
+        else:
+            if empty_rows:
+                yield from (Row(empty, [""] * width) for empty in empty_rows)
+                empty_rows.clear()
+            yield Row(number, cells if len(cells) == width else _fitted(cells, width), len(cells) != usual)
