@@ -123,7 +123,7 @@ def parse_mapping(source: Any, what: str) -> dict[str, Any]:
         if isinstance(source, str | bytes):
             source = _load_yaml(source)
         check_size(source)
-    except (YAMLError, ValueError, TypeError, KeyError) as error:  # The others come from values such as 2024-13-45.
+    except (YAMLError, ValueError, TypeError, LookupError) as error:  # The others are for values like 2024-13-45.
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise InputError(f"{what}{place}: {getattr(error, 'problem', error)}") from None

@@ -19,10 +19,12 @@ TOO_LONG = (
     "Is it a genome, or were its line breaks lost?"
 )
 
-_CAPITALS_OR_ZERO = bytes(byte if chr(byte) in string.ascii_uppercase.replace("J", "") else 0 for byte in range(256))
 _RESIDUES = bytes.maketrans(
     (string.ascii_letters + "*").encode(), (2 * string.ascii_uppercase + "X").replace("J", "X").encode()
 )
+# These two turn any other byte into 0.
+_COMMON_CAPITALS = bytes(byte if byte in b"ABCDEFGHIKLMNPQRSTVWXYZ" else 0 for byte in range(256))
+_LETTERS = bytes(_RESIDUES[byte] if chr(byte) in string.ascii_letters else 0 for byte in range(256))
 _DROPPED = (string.whitespace + string.digits + "-.").encode()
 _UNREMARKABLE = (string.ascii_letters + string.digits + "\n-.*").encode()
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z0-9.*:#-]")
@@ -78,6 +80,23 @@ def _nucleotides(origin: Origin) -> InputError:
     )
 
 
+def _has_end_groups(text: str) -> bool:
+    """As chemists write peptides: ``Ac-MKT-NH2``."""
+    return text.startswith(("Ac-", "H2N-", "NH2-")) or text.endswith(("NH2", "OH"))
+
+
+def _obvious_protein(text: str) -> bytes | None:
+    """The residues of a record that needs no closer look, as nearly all do not. This path sets the speed."""
+    written = text.removesuffix("*").encode()
+    residues = written.translate(_COMMON_CAPITALS, b"\n -.")
+    if 0 in residues:  # In lower case it could be words, if it has spaces, or pairs.
+        residues = written.translate(_LETTERS, b"\n-.")
+        if 0 in residues or 8 * pairs.count_pairs(written) > len(residues) or _has_end_groups(text.strip()):
+            return None
+    is_spelled_otherwise = residues[:3] in THREE_LETTER_CODES or not residues.lstrip(NUCLEOTIDES)
+    return residues if LONG <= len(residues) <= MAX_RESIDUES and not is_spelled_otherwise else None
+
+
 @dataclass
 class _Cleaner:
     origin: Origin
@@ -89,14 +108,7 @@ class _Cleaner:
 
     def records(self, entries: Iterable[Entry]) -> Iterator[Record]:
         for name, text, row in entries:
-            # Nearly every record is a long run of capitals, and needs no closer look.
-            residues = text.removesuffix("*").encode().translate(_CAPITALS_OR_ZERO, b"\n")
-            if (
-                0 not in residues
-                and LONG <= len(residues) <= MAX_RESIDUES
-                and residues[:3] not in THREE_LETTER_CODES
-                and residues.lstrip(NUCLEOTIDES)
-            ):
+            if residues := _obvious_protein(text):
                 yield name, pairs.without_structure(residues) if self.as_pairs else residues
                 continue
 
@@ -120,7 +132,7 @@ class _Cleaner:
     def _chains(self, text: str) -> list[bytes]:
         if screening.is_placeholder(text, self.among_dipeptides):
             raise _Skipped(_PLACEHOLDERS)
-        if text.startswith(("Ac-", "H2N-", "NH2-")) or text.endswith(("NH2", "OH")):
+        if _has_end_groups(text):
             text = _END_GROUPS.sub("", text)
         letters = screening.letters_of(text)
         if screening.is_three_letter_codes(text, letters):

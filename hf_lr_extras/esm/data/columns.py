@@ -41,10 +41,14 @@ def _is_protein(cell: str, shortest: int) -> bool:
     return len(letters) >= shortest and cell.isupper() and b"O" not in letters
 
 
-def _mostly(cells: list[str], test: Callable[[str], bool]) -> bool:
-    """Whether most of the cells that hold anything pass the test."""
-    filled = [cell for cell in map(str.strip, cells) if cell and not screening.is_placeholder(cell)]
-    return sum(map(test, filled)) > len(filled) / 2
+def _is_filled(cell: str) -> bool:
+    return bool(cell.strip()) and not screening.is_placeholder(cell.strip())
+
+
+def _mostly(cells: list[str], test: Callable[[str], bool], share: float = 0.5) -> bool:
+    """Whether more than that share of the filled cells pass the test."""
+    filled = list(filter(_is_filled, cells))
+    return sum(map(test, filled)) > share * len(filled)
 
 
 def _holds_proteins(label: str, cells: list[str], alone: bool) -> bool:
@@ -52,10 +56,12 @@ def _holds_proteins(label: str, cells: list[str], alone: bool) -> bool:
     shortest = _PEPTIDE if alone or _SUGGESTIVE_NAME.search(label) else LONG
     if not _mostly(cells, lambda cell: _is_protein(cell, shortest)):
         return False
+    if not _mostly([cell for cell in cells if not cell.startswith("# ")], lambda cell: _is_protein(cell, 1), 0.7):
+        return False  # Such as names and sequences on alternate lines.
     return bool(screening.letters_of("".join(cells)).translate(None, _SECONDARY_STRUCTURE))
 
 
-def _is_label(row: list[str], index: int) -> bool:
+def _is_label(row: list[str], index: int, above_long_proteins: bool) -> bool:
     """Whether a cell can be the name of a column of proteins, and not one of its values."""
     cell = row[index].strip() if index < len(row) else ""
     if not cell or cell.startswith(">") or _RUN_OF_RESIDUES.search(cell):
@@ -64,7 +70,9 @@ def _is_label(row: list[str], index: int) -> bool:
         return bool(_SUGGESTIVE_NAME.search(cell))
     if cell == "PEPTIDE" or not _is_protein(cell, 1):
         return True
-    return any(plain_name(other) in _ID_NAMES for other in row) or (len(row) > 1 and not re.search(r"\d", "".join(row)))
+    # Capitals, as in "ID,HEAVY,IC50", which only the rest of the row can tell from a peptide.
+    has_no_digits = len(row) > 1 and not re.search(r"\d", "".join(row))
+    return any(plain_name(other) in _ID_NAMES for other in row) or (above_long_proteins and has_no_digits)
 
 
 def find_header(rows: Grid) -> int | None:
@@ -84,15 +92,15 @@ def find_header(rows: Grid) -> int | None:
 
 def _header_above_proteins(rows: Grid, alone: bool) -> int | None:
     for index, column in enumerate(zip_longest(*rows, fillvalue="")):
-        values = (i for i, cell in enumerate(column) if _is_protein(cell, _PEPTIDE) and not _is_label(rows[i], index))
-        if (start := next(values, None)) is None:
+        if not any(_is_protein(cell, _PEPTIDE) for cell in column):
             continue
-        # The last label, unless it is a title or only an earlier one suggests proteins.
-        ranks = {
-            i + 1: (alone or extent(rows[i]) > 1, bool(_SUGGESTIVE_NAME.search(column[i])), i)
-            for i in range(start)
-            if _is_label(rows[i], index)
-        }
+        is_long = _mostly(list(column), lambda cell: _is_protein(cell, LONG))
+        ranks = {}  # The last label wins, unless it is a title or only an earlier one suggests proteins.
+        for number, (row, cell) in enumerate(zip(rows, column, strict=True), 1):
+            if _is_label(row, index, is_long):
+                ranks[number] = (alone or extent(row) > 1, bool(_SUGGESTIVE_NAME.search(cell)), number)
+            elif _is_protein(cell, _PEPTIDE):
+                break
         height = max(ranks, key=ranks.__getitem__, default=0)
         below = list(column[height:])
         text_above = sum(1 for row in rows[:height] if extent(row) and not row[0].startswith("#"))
@@ -111,11 +119,13 @@ def protein_column(table: Table, allow_nucleotides: bool) -> int:
     def is_nucleotides(index: int) -> bool:
         return not allow_nucleotides and screening.is_mostly_nucleotides(screening.letters_of("".join(columns[index])))
 
-    # A header that was one name short may also have lacked its last, so that its names are over the wrong columns.
-    shortest = _PEPTIDE if table.has_row_names else 1
-    usual_holds_sequences = usual is not None and _mostly(columns[usual], lambda cell: _is_protein(cell, shortest))
-    if usual is not None and usual_holds_sequences and not is_nucleotides(usual):
-        return usual
+    if usual is not None:
+        if table.has_row_names and not _mostly(columns[usual], lambda cell: _is_protein(cell, _PEPTIDE)):
+            raise InputError(f"{table.source}: its rows have one cell more than its header. Name every column")
+        if not any(map(_is_filled, columns[usual])):  # Its proteins may come later.
+            return usual
+        if _mostly(columns[usual], lambda cell: _is_protein(cell, 1)) and not is_nucleotides(usual):
+            return usual
 
     alone = sum(any(cells) for cells in columns) == 1
     sequences = [index for index, cells in enumerate(columns) if _holds_proteins(table.header[index], cells, alone)]
@@ -174,6 +184,6 @@ def table_entries(table: Table, column: int, origin: Origin) -> Iterator[Entry]:
 
 
 def _is_shifted(text: str, cells: list[str]) -> bool:
-    if not text.strip() or screening.is_placeholder(text.strip()) or _is_protein(text, _PEPTIDE):
+    if not _is_filled(text) or _is_protein(text, _PEPTIDE):
         return False
     return any(_is_protein(cell, LONG) for cell in cells)

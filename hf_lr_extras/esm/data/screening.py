@@ -11,15 +11,17 @@ THREE_LETTER_CODES = frozenset(
 LONG = 20
 """A run of so many letters is hardly a word, a placeholder or a name."""
 
-_PLACEHOLDERS = frozenset(
-    "na n/a #n/a n.a. <na> nd n/d n.d. nan nil none null \\n ? ?? ??? tbd tba todo true false empty missing unknown "  # noqa: SIM905
-    "unavailable undefined pending failed deleted error invalid total aa sequence protein epitope".split()
-) | {"no data", "see text"}
-_ALSO_PEPTIDES = {"AA", "NAN", "NIL"}
+_PLACEHOLDERS = re.compile(
+    r"#?n/?a|n/?d|n\.[ad]\.|<na>|nan|nil|none|null|\\n|\?+|tb[ad]|todo|true|false|no data|see text"
+    r"|empty|missing|unknown|unavailable|undefined|pending|failed|deleted|error|invalid"
+    r"|total|sum|mean|aa|sequence|protein|epitope",  # From a row of totals, of units or of names.
+    re.IGNORECASE,
+)
+_ALSO_PEPTIDES = {"AA", "MEAN", "NAN", "NIL"}
 _ALSO_DIPEPTIDES = {"NA", "ND"}
 _CAPITALS = bytes.maketrans(string.ascii_lowercase.encode(), string.ascii_uppercase.encode())
 _NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.ascii_letters)
-_RARE = b"BJOU"  # An eighth of English letters, and next to none of a protein's.
+_RARE = b"JOU"  # A tenth of English letters, and next to none of a protein's.
 _DIGIT_IN_A_WORD = re.compile(r"[A-Za-z]\d|\d[A-Za-z]")
 
 
@@ -35,7 +37,7 @@ def rare_letters(letters: bytes) -> int:
 def is_placeholder(text: str, among_dipeptides: bool = False) -> bool:
     if len(text) >= LONG or text in _ALSO_PEPTIDES or (among_dipeptides and text in _ALSO_DIPEPTIDES):
         return False
-    return text.lower() in _PLACEHOLDERS
+    return _PLACEHOLDERS.fullmatch(text) is not None
 
 
 def is_dipeptide(text: str) -> bool:
@@ -59,7 +61,7 @@ def is_word_or_id(text: str, letters: bytes) -> bool:
     if len(letters) >= LONG or text.isupper():
         return False
     capitalised = text.isalpha() and text.istitle() and len(set(letters)) >= 5  # A soft-masked run has fewer.
-    return capitalised or "o" in text or rare_letters(letters) >= 2
+    return capitalised or "o" in text
 
 
 def in_blocks(words: list[str]) -> bool:
@@ -83,7 +85,7 @@ def is_prose(line: str) -> bool:
     words = _words(line)
     if len(words) < 2 or max(map(len, words)) == 1 or ">" in line:
         return False
-    if english:
+    if english and (b"O" in letters or not in_blocks(words)):  # A selenoprotein may be rich in U.
         return True
     if in_blocks(words) or max(map(len, words)) > LONG or sum(map(str.islower, line)) <= len(letters) / 2:
         return False

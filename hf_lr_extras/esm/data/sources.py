@@ -19,7 +19,7 @@ from hf_lr_extras.settings import InputError, unknown
 
 _FORMATS = (
     "The formats are FASTA, a2m, a3m, PIR, one sequence a line, CSV, TSV, JSON Lines (.jsonl), Parquet and Excel "
-    "(.xlsx); plain, or compressed with gzip, bzip2, xz or zstd"
+    "(.xlsx); plain, or compressed with gzip, bzip2, xz, zstd or zip"
 )
 _FASTA_SUFFIXES = (".fasta", ".fa", ".faa", ".fas", ".fsa", ".mfa", ".afa", ".pep", ".pro", ".aa", ".seq")
 _IN_FOLDERS = {*_FASTA_SUFFIXES, ".a2m", ".a3m", ".pir", ".txt", *TABLE_SUFFIXES} - {".json"}

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from xopen import xopen
 
 from hf_lr_extras.esm.data import delimited
 from hf_lr_extras.esm.data.delimited import NumberedCells
 from hf_lr_extras.esm.data.table import FindHeader, Grid, Row, Table, table_in_grid
-from hf_lr_extras.esm.data.text import format_suffix, read_lines, reading, take_sample
+from hf_lr_extras.esm.data.text import format_suffix, open_binary, read_lines, reading, take_sample
 from hf_lr_extras.settings import InputError
 
 DELIMITED = (".csv", ".tsv", ".tab")
@@ -53,13 +52,13 @@ def dataset_table(name: str, dataset: Any) -> Table:
 
 def _text(value: Any) -> str:
     if isinstance(value, str):
-        return value
+        return value if value.isascii() else value.encode(errors="replace").decode()  # JSON can spell half a character.
     if value is None:
         return ""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return _text(json.dumps(value, ensure_ascii=False, default=str))
     return str(value)
 
 
@@ -87,7 +86,7 @@ def _separated_text(path: Path, find_header: FindHeader, errors: str) -> Table:
 def _workbook(path: Path, find_header: FindHeader) -> Table:
     import openpyxl
 
-    with xopen(path, "rb", threads=0) as file, warnings.catch_warnings(action="ignore"):  # They are about styles.
+    with open_binary(path) as file, warnings.catch_warnings(action="ignore"):  # They are about styles.
         book = openpyxl.load_workbook(BytesIO(file.read()), read_only=True, data_only=True)
 
     def rows_of(sheet: Any) -> Iterator[list[str]]:
@@ -151,11 +150,11 @@ def _parquet(path: Path) -> Table:
     from pyarrow.parquet import ParquetFile
 
     def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
-        with xopen(path, "rb", threads=0) as file:  # Without a buffer size, a whole row group is read at once.
+        with open_binary(path) as file:  # Without a buffer size, a whole row group is read at once.
             parquet = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             yield from parquet.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
 
-    with xopen(path, "rb", threads=0) as file:
+    with open_binary(path) as file:
         return _arrow_table(str(path), ParquetFile(file).schema_arrow, batches)
 
 

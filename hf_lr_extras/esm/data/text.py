@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
+from zipfile import ZipFile
 
 from xopen import xopen
 
@@ -13,7 +15,7 @@ from hf_lr_extras.settings import InputError
 MOST_TEXT = 1 << 24
 """The most characters in a line, a cell or a FASTA record, gaps included."""
 _SAMPLE_ITEMS, _SAMPLE_TEXT = 1000, 1 << 20
-_COMPRESSED = (".gz", ".gzip", ".bgz", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
+_COMPRESSED = (".gz", ".gzip", ".bgz", ".bz2", ".xz", ".zst", ".zstd", ".snappy", ".zip")
 _ZEROED_BLOCK = "\0" * 512
 
 Item = TypeVar("Item")
@@ -46,16 +48,32 @@ def reading(source: object) -> Iterator[None]:
         raise InputError(f"cannot read {source}: {getattr(error, 'strerror', None) or error}") from error
 
 
+@contextmanager
+def open_binary(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, decompressed. Failures inside the block count as failures to read it."""
+    with reading(path):
+        if path.suffix.lower() != ".zip":
+            with xopen(path, "rb", threads=0) as file:
+                yield file
+            return
+        with ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+            if len(names) != 1:
+                raise InputError(f"{path} holds {len(names)} files, not one. Unpack it, and give the folder")
+            with archive.open(names[0]) as member:
+                yield member
+
+
 def read_blocks(path: Path, size: int) -> Iterator[str]:
     """The text in blocks, with every line end as a newline."""
-    with reading(path), xopen(path, "rt", encoding="utf-8-sig", errors="replace", threads=0) as file:
+    with open_binary(path) as binary, TextIOWrapper(binary, "utf-8", "replace") as file:
         while block := file.read(size):
-            yield block.replace("\ufeff", "")  # Files joined with cat keep their byte order marks.
+            yield block.replace("\ufeff", "")  # Files joined with cat have byte order marks inside, too.
 
 
 def read_lines(path: Path, errors: str) -> Iterator[str]:
     """The lines with their own ends. ``errors`` is as for ``open``."""
-    with reading(path), xopen(path, "rt", encoding="utf-8", errors=errors, newline="", threads=0) as file:
+    with open_binary(path) as binary, TextIOWrapper(binary, "utf-8", errors, newline="") as file:
         for number, line in enumerate(iter(partial(file.readline, MOST_TEXT + 1), ""), 1):
             if "\0" in line and (number == 1 or _ZEROED_BLOCK in line):
                 raise NotText(path)

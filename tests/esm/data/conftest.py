@@ -9,6 +9,8 @@ from hf_lr_extras.esm.data.sources import Source
 
 def pytest_make_parametrize_id(val):
     """Binary files hold the time of their making, and test ids must be the same in every worker."""
+    if isinstance(val, str):
+        return ascii(val[:40])
     return "bytes" if isinstance(val, bytes) else None
 
 

@@ -1,6 +1,7 @@
 """A few proteins, and writers of the formats that are not text."""
 
 import io
+import zipfile
 
 import openpyxl
 import pyarrow as pa
@@ -28,6 +29,13 @@ def workbook(**sheets):
         for row in rows:
             sheet.append(row)
     book.save(sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def zipped(**files):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
     return sink.getvalue()
 
 

@@ -13,7 +13,7 @@ from hf_lr_extras.esm.data import text
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.table import header_with
 from hf_lr_extras.esm.data.table_formats import read_table
-from tests.esm.data.samples import DNA, PROTEINS, A, B, C, D, as_fasta, parquet, workbook
+from tests.esm.data.samples import DNA, PROTEINS, A, B, C, D, as_fasta, parquet, workbook, zipped
 from tests.helpers import ROOT, read_json
 
 INPUTS = ROOT / "tests" / "data" / "inputs"
@@ -61,6 +61,8 @@ def test_the_file_of_pairs_takes_its_alphabet():
         (".txt", f"id|sequence\na|{A}\nb|{B}\n"),
         (".txt", f"{A}\n\n{B}\n"),
         ("", f"My proteins\n{' '.join(A)}\n# next\n{' '.join(B)}\n"),
+        (".csv.zip", zipped(a=f"sequence\n{A}\n{B}\nMean\n", __MACOSX_a="")),
+        (".csv", "sequence,light\n" + f",{C}\n" * 1100 + f"{A},{C}\n{B},{C}\n"),
         (".csv.fasta", as_fasta([A, B])),
         (".csv.gz", gzip.compress(f"sequence\n{A}\n{B}\n".encode())),
         (".jsonl", f'{{"n": 1, "aa": "{A}"}}\n\n{{"aa": null}}\n{{"n": [NaN], "aa": "{B}"}}'),
@@ -96,7 +98,10 @@ def test_cells_are_text_and_ids_are_row_counts_where_there_are_none(saved):
         (".csv", "protein,tm\nGAPDH,1\nEGFR,2\n", "no column holds proteins"),
         (".csv", f"heavy,light\n{A},{B}\n", "'heavy' and 'light' may all hold proteins.*--sequence_column"),
         (".csv", f"text,protein\nkinase,{A}\n", "'text' and 'protein' may all hold proteins"),
-        (".csv", f"id,sequence\n1,{A},WT\n2,{B},WT\n", "may all hold proteins"),
+        (".csv", f"id,sequence\n1,{A},WT\n2,{B},WT\n", "one cell more than its header"),
+        (".txt", f"alpha\n{A}\nbeta\n{B}\n", "The formats are FASTA"),
+        (".zip", zipped(a=A, b=B), "holds 2 files"),
+        (".jsonl", '{"sequence": "MK\\ud800"}', "row 1.* is not a residue"),
         (".csv", f"sequence,sequence\n{A},{B}\n", "2 columns are called 'sequence'"),
         (".csv", "Title\n\nid,sequence\nP7,MK!\n", "row 4, record 'P7': '!' is not a residue"),
         (".csv", "id,sequence\n", "has no sequences"),
