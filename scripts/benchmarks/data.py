@@ -1,21 +1,31 @@
-"""Preparing, opening and feeding generated corpora. Ten million sequences need 10 GB of temporary disk."""
+"""Preparing, checking, opening and feeding generated corpora. Ten million sequences need 16 GB of temporary disk."""
 
 import argparse
+import csv
 import gzip
+import json
 import os
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from common import SAMPLE, hardware, table, watched
 
 from hf_lr_extras.esm import read_fasta
 from hf_lr_extras.esm.batches import Packer, TrainingSteps
+from hf_lr_extras.esm.data.cache import is_intact
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
+
+PREPARE = """import sys; from pathlib import Path
+from hf_lr_extras.esm.data.corpus import Source, prepare
+prepare(Source((Path(sys.argv[1]),)), Path(sys.argv[2]))"""
 
 
 def generate(path: Path, count: int) -> None:
@@ -66,10 +76,67 @@ def measure(count: int, suffix: str) -> list[object]:
     ]
 
 
+def write_table(fasta: Path, path: Path) -> None:
+    """The same proteins as a table of four columns."""
+    schema = pa.schema({"id": pa.string(), "organism": pa.string(), "sequence": pa.string(), "tm": pa.float64()})
+    rows = (
+        dict(zip(schema.names, (name, "Homo sapiens", text, 51.5), strict=True)) for name, text in read_fasta(fasta)
+    )
+    if path.suffix == ".parquet":
+        with pq.ParquetWriter(path, schema) as writer:
+            while group := list(islice(rows, 200_000)):
+                writer.write_table(pa.Table.from_pylist(group, schema))
+        return
+    with path.open("w", newline="") as file:
+        if path.suffix == ".jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        else:
+            writer = csv.DictWriter(file, schema.names)
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+def checking_seconds(path: Path, from_disk: bool) -> float:
+    if from_disk:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    start = time.perf_counter()
+    assert is_intact(path)
+    return time.perf_counter() - start
+
+
+def measure_formats(count: int) -> tuple[list[list[object]], list[object]]:
+    """A row for each format, prepared in a process of its own; and one for the check against damage."""
+    rows = []
+    with tempfile.TemporaryDirectory() as name:
+        fasta, cache = Path(name, "proteins.fasta"), Path(name, "cache")
+        generate(fasta, count)
+        for suffix in (".csv", ".jsonl", ".parquet", ".fasta"):
+            file = fasta.with_suffix(suffix)
+            if file != fasta:
+                write_table(fasta, file)
+            os.sync()
+            before = os.times().children_user
+            seconds, memory = watched("-c", PREPARE, file, cache)
+            used = os.times().children_user - before
+            corpus = prepare(Source((file,)), cache)
+            path, speed = corpus.path, corpus.lengths.sum(dtype=np.int64) / seconds
+            rows.append([f"{count:,}{suffix}", f"{seconds:.1f}", f"{used:.1f}", f"{speed / 1e6:.0f}M"])
+            rows[-1].append(f"{max(memory) / 2**30:.2f}")
+            del corpus  # Mapped pages would stay in memory.
+            if file != fasta:
+                file.unlink()
+                path.unlink()
+        checks = [f"{checking_seconds(path, from_disk):.2f}" for from_disk in (True, False)]
+        return rows, [f"{count:,}", f"{path.stat().st_size / 2**30:.2f}", *checks]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", nargs="+", type=int, default=[10_000, 1_000_000, 10_000_000])
-    counts = parser.parse_args().counts
+    parser.add_argument("--table_counts", nargs="+", type=int, default=[1_000_000, 10_000_000])
+    arguments = parser.parse_args()
+    counts = arguments.counts
     header = [
         "sequences",
         "preparing, s",
@@ -82,3 +149,8 @@ if __name__ == "__main__":
     ]
     rows = [*(measure(count, ".fasta") for count in counts), measure(counts[len(counts) // 2], ".fasta.gz")]
     table(f"Corpora; a run is the command for two steps ({hardware()})", header, rows)
+
+    formats, checks = zip(*map(measure_formats, arguments.table_counts), strict=True)
+    header = ["rows", "preparing, s", "user CPU, s", "residues/s", "private GiB"]
+    table("Formats; the times include starting Python", header, [row for rows in formats for row in rows])
+    table("The check against damage", ["sequences", "corpus, GiB", "from disk, s", "from memory, s"], list(checks))
