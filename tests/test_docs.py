@@ -50,7 +50,7 @@ def test_python_examples_train_the_model(page, monkeypatch):
     vars(module).update(model=tiny_model(), data=examples(), loader=torch.utils.data.DataLoader(examples(), 4))
     for block in blocks(page, "python"):
         exec(block, vars(module))
-    if page.name == "esm2.md":
+    if page.name == "data.md":
         assert module.longest == max(map(len, write_fasta(Path("test.fasta"), 12)))
     else:
         assert not torch.equal(next(module.model.parameters()).cpu(), next(tiny_model().parameters()))

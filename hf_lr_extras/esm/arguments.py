@@ -30,7 +30,7 @@ def _files(text: str) -> Any:
 class PretrainArguments(TrainingArguments):
     """``TrainingArguments`` with the data and the model, and the paper's settings as defaults."""
 
-    train_file: list[str] | None = _files("FASTA, a2m or a3m files, plain or compressed; or Parquet, CSV or TSV.")
+    train_file: list[str] | None = _files("Files or folders: FASTA, a3m, CSV, TSV, Excel, JSON Lines or Parquet.")
     validation_file: list[str] | None = _files("Files to evaluate on. Default: a share held out of the training data.")
     dataset_name: str | None = flag("A dataset on the Hub or in a folder, in place of --train_file.")
     model_size: str | None = flag(f"A new model: {', '.join(presets.PRESETS)}. Default: tiny.")
@@ -42,7 +42,7 @@ class PretrainArguments(TrainingArguments):
     cluster_file: str | None = flag("MMseqs2's TSV: draw a cluster, then a member, and hold out whole clusters.")
     validation_share: float = flag("The share to hold out, up to 10,000 proteins or clusters. Default: 0.05.", 0.05)
     max_eval_samples: int | None = flag("Evaluate on no more proteins than this.")
-    sequence_column: str | None = flag("The column of a table that holds the sequences. Default: sequence.")
+    sequence_column: str | None = flag("A table's column of sequences. Default: found by name or content.")
     allow_nucleotides: bool = flag("Accept a file that looks like DNA or RNA.", False)
     cache_dir: str | None = flag("Where prepared corpora are kept. Default: in the Hugging Face cache.")
 
