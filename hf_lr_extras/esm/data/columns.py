@@ -25,7 +25,7 @@ _LINE_WIDTHS = (50, 60, 70, 75, 80, 100, 120)
 
 
 class NoProteinColumn(InputError):
-    pass
+    """Nothing in the file looks like proteins, so it may be of a format that is not read."""
 
 
 def _is_protein(cell: str, shortest: int) -> bool:
@@ -175,7 +175,7 @@ def table_entries(table: Table, column: int, origin: Origin) -> Iterator[Entry]:
     for count, (number, cells, uneven) in enumerate(table.rows([column] if ids is None else [column, ids]), 1):
         name, text = str(count) if ids is None else cells[ids].strip(), cells[column]
         if cells[0].startswith("# ") and not _is_protein(text, 1):
-            origin.skipped["comment lines"] += 1
+            origin.skip_record(name, number, "comment lines")  # It has all its cells, so it may be a record.
         elif uneven and _is_shifted(text, cells):
             cause = f"its cells are shifted, so that {text[:40]!r} is under {table.header[column]!r}"
             raise origin.error(name, number, f"{cause}. Is a separator missing, or one in a cell without quotes?")
