@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from ruamel.yaml import YAML, YAMLError, events
 
 SIZES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -27,12 +27,12 @@ class RunError(RuntimeError):
     """A run that cannot go on. The commands print it without a traceback."""
 
 
-def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
-    """The error for a name that is not among ``valid``, with the nearest one that is."""
+def unknown(kind: str, name: object, valid: Iterable[str], listed: int = 30) -> InputError:
+    """The error for a name that is not among ``valid``, with the nearest one that is, and all if they are few."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name).lower(), [n.lower() for n in names], n=1)
     hint = "".join(f" Did you mean {n!r}?" for n in names if n.lower() in nearest)
-    listing = f" Valid: {', '.join(names)}." if len(names) <= 30 else ""
+    listing = f" Valid: {', '.join(names)}." if len(names) <= listed else ""
     return InputError(f"unknown {kind} {name!r}.{hint}{listing}")
 
 
@@ -57,6 +57,16 @@ def whole(value: Any) -> int:
 
 Number = Annotated[float, BeforeValidator(number)]
 Whole = Annotated[int, BeforeValidator(whole)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Text = Annotated[str, BeforeValidator(str)]
+
+
+def converted(name: str, kind: Any, value: Any) -> Any:
+    """One setting's value as the type ``kind``."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise InputError(_explain({**error.errors()[0], "loc": [name]})) from None
 
 
 def present(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,8 +163,8 @@ class Settings(BaseModel):
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Turn the keys as typed into field names."""
-        for key in given.keys() - cls.model_fields.keys():
-            raise unknown("setting", key, cls.model_fields)
+        if strangers := given.keys() - cls.model_fields.keys():
+            raise unknown("setting", min(strangers), cls.model_fields)
         return given
 
     @model_validator(mode="before")
@@ -171,6 +181,12 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise InputError(f"{what}: " + "; ".join(map(_explain, error.errors()))) from None
 
+    @classmethod
+    def parse_some(cls, given: Mapping[str, Any], what: str) -> dict[str, Any]:
+        """The settings in ``given``, validated. Others may still come from elsewhere."""
+        stand_ins = {name: 0 for name, field in cls.model_fields.items() if field.is_required()}
+        return {name: value for name, value in cls.parse({**stand_ins, **given}, what) if name in given}
+
 
 def _explain(problem: Mapping[str, Any]) -> str:
     place = ".".join(map(str, problem["loc"]))
@@ -179,4 +195,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
         return f"{place}: {cause}" if place else cause
-    return f"{place} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}"
+    is_number = problem["type"].startswith(("greater_than", "less_than"))  # Perhaps it was typed as text.
+    value = problem["input"] if is_number else repr(problem["input"])
+    return f"{place} is {value}, but {problem['msg'].replace('Input', 'it', 1)}"

@@ -18,7 +18,9 @@ FLAGS = (
 )
 # Forking from a process that has imported the libraries saves several seconds a launch.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["hf_lr_extras.esm.pretrain", "hf_lr_extras.cli.pretrain", "matplotlib.figure", "numba"])
+CONTEXT.set_forkserver_preload(
+    ["hf_lr_extras.esm.pretraining.run", "hf_lr_extras.cli.pretrain", "matplotlib.figure", "numba"]
+)
 
 
 def rank_main(output: Path, environment: dict[str, str]) -> None:

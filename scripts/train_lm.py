@@ -13,7 +13,7 @@ import datasets
 import transformers
 
 from hf_lr_extras import Trainer, TrainingArguments
-from hf_lr_extras.cli.flags import parse_arguments, plain_errors
+from hf_lr_extras.cli.flags import build_arguments, help_texts, plain_errors, print_help, training_flags
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.arguments import flag
 
@@ -49,8 +49,10 @@ def load_blocks(args: Arguments, tokenizer: transformers.PreTrainedTokenizerBase
 
 
 def main(argv: list[str]) -> None:
-    first = ("model_name_or_path", "train_file", "masked", "block_size", "optim", "lr_scheduler_type")
-    args = parse_arguments(Arguments, argv, first, description=__doc__)
+    flags = training_flags(argv)
+    if "help" in flags:
+        return print_help("train_lm.py [CONFIG] [--flag value ...]", __doc__, {"flags": help_texts(Arguments)})
+    args = build_arguments(Arguments, flags)
     if not (args.model_name_or_path and args.train_file):
         raise InputError("give --model_name_or_path and --train_file")
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model_name_or_path)

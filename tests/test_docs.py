@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hf_lr_extras.cli import main
-from hf_lr_extras.cli.planned import plan, read_source
+from hf_lr_extras.cli.curves import drawing, read_saved_flags
 from hf_lr_extras.schedules import SCHEDULES
 from tests.helpers import ROOT, examples, read_json, tiny_model, write_fasta
 
@@ -88,7 +88,7 @@ def test_commands(words, capsys):
     ],
 )
 def test_recipes_give_the_rates_that_they_describe(file, rates):
-    curve = next(iter(plan(read_source(file), {}, None).curves.values()))
+    curve = next(iter(drawing(read_saved_flags(file), {}).curves.values()))
     assert {step: curve(step) for step in rates} == pytest.approx(rates, rel=1e-12, abs=0)
 
 

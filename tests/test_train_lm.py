@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from hf_lr_extras.esm.loading import build_tokenizer
+from hf_lr_extras.esm.model.loading import build_tokenizer
 from tests.helpers import read_json, tiny_model
 
 

@@ -1,15 +1,17 @@
-"""What the commands share: flags over a config file, plug-ins, and errors without a traceback."""
+"""Training flags over a config file, as ``pretrain`` and ``preview`` take them. Reading them imports no torch."""
 
 import argparse
+import dataclasses
 import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hf_lr_extras.settings import InputError, RunError, overridden, present, read_mapping, unknown
+from hf_lr_extras.settings import InputError, RunError, overridden, read_mapping, unknown
+
+OWN_FLAGS = {"plugin": "A Python file that calls register_schedule or register_optimizer."}
 
 
 @contextmanager
@@ -22,64 +24,82 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
-    text = "A Python file that calls register_schedule."
-    parser.add_argument("--plugin", action="append", default=[], metavar="FILE", help=text)
+class CommandLine(NamedTuple):
+    sources: list[str]
+    """The first arguments, and those of ``--config``."""
+    flags: dict[str, Any]
 
 
-def run_plugins(files: list[str]) -> None:
-    for file in files:
+def read_command_line(argv: list[str], lists: Collection[str] = ()) -> CommandLine:
+    """Every flag as text, whatever its name, and run the plug-ins. A flag without a value is ``True``.
+
+    Those in ``lists`` gather their values, also when they are repeated. Of any other, the last one counts.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("sources", nargs="*")
+    for option in {word.partition("=")[0] for word in argv if word.startswith("--") or word in ("-h", "-o")} - {"--"}:
+        name = {"-h": "help", "-o": "output"}.get(option) or option.removeprefix("--").replace("-", "_")
+        parser.add_argument(option, dest=f"flag {name}", nargs="*", action="append")
+    typed, rest = parser.parse_known_args(argv)
+    if rest:
+        raise InputError(f"{rest[0]} follows no flag; write a value that begins with - as --flag=value")
+
+    flags: dict[str, Any] = {}
+    for key, occurrences in vars(typed).items():
+        if (name := key.removeprefix("flag ")) == key:
+            continue
+        if name in (*lists, "config", "plugin", "output"):
+            flags[name] = [value for values in occurrences for value in values]
+        elif strays := [value for values in occurrences for value in values[1:]]:
+            raise InputError(f"{strays[0]} follows no flag; files and checkpoints come before the flags")
+        else:
+            flags[name] = next(iter(occurrences[-1]), True)
+    for file in flags.pop("plugin", ()):
         if not Path(file).is_file():
             raise InputError(f"plugin: there is no file {file}")
         runpy.run_path(file)
+    return CommandLine([*typed.sources, *flags.pop("config", ())], flags)
 
 
-def parse_arguments(kind: Any, argv: list[str], first: tuple[str, ...], **about: str) -> Any:
-    """Build the dataclass ``kind`` from an optional config file and the flags that override it.
+def training_flags(argv: list[str], alternatives: Any = ()) -> dict[str, Any]:
+    """The flags of one config file, under those that are typed."""
+    lists = ("train_file", "validation_file", "report_to", "label_names", "include_for_metrics", "optim_target_modules")
+    sources, typed = read_command_line(argv, lists)
+    if len(sources) > 1:
+        raise InputError(f"give one config file, not {' and '.join(sources)}")
+    return overridden(read_mapping(sources[0]) if sources else {}, typed, alternatives)
 
-    ``--help`` lists the flags named in ``first`` ahead of the others.
-    """
-    from transformers import HfArgumentParser
 
-    names = [field.name for field in fields(kind) if field.init]
-    everything = HfArgumentParser(
-        kind, add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS, exit_on_error=False
-    )
-    own = argparse.ArgumentParser(
-        add_help=False,
-        allow_abbrev=False,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        **about,  # type: ignore[arg-type]
-    )
-    own.add_argument("--config", metavar="FILE", help="A YAML or JSON file of flags; also as the first argument.")
-    add_plugin_flag(own)
-    if {"-h", "--help"} & set(argv):
-        main_flags = own.add_argument_group("main flags")
-        for name in first:
-            main_flags.add_argument(f"--{name}", metavar="X", help=kind.__dataclass_fields__[name].metadata["help"])
-        everything.formatter_class = argparse.HelpFormatter
-        print(own.format_help(), "All flags, with those of TrainingArguments", everything.format_help(), sep="\n")
-        sys.exit()
-
-    options, argv = own.parse_known_args(["--config", *argv] if argv and not argv[0].startswith("-") else argv)
-    run_plugins(options.plugin)
-    for number in (int, float):  # The arguments read numbers themselves, so that 1e5 is a whole one.
-        everything.register("type", number, str)
-    # transformers wants a value after a switch whose default is None; here a bare --bf16 is enough.
-    switches = {field.name for field in fields(kind) if field.type == bool | None}
-    for index in reversed(range(len(argv))):
-        if argv[index][2:].replace("-", "_") in switches and [*argv, "--"][index + 1].startswith("--"):
-            argv.insert(index + 1, "true")
-    try:
-        # A name that is in the namespace already gets no default, so what is not None was typed.
-        typed, rest = everything.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(names)))
-    except argparse.ArgumentError as error:
-        raise InputError(str(error)) from None
-    given = read_mapping(options.config) if options.config else {}
-    given = overridden(given, present(vars(typed)), getattr(kind, "alternatives", ()))
-    for name in [*(word.lstrip("-").partition("=")[0] for word in rest), *(given.keys() - set(names))]:
-        raise unknown("flag", name, names)
+def build_arguments(kind: Any, flags: dict[str, Any]) -> Any:
+    """An instance of the arguments class ``kind``, which converts the values itself."""
+    types, given = kind.field_types(), {}
+    for name, value in flags.items():
+        if name.startswith("no_") and types.get(name[3:]) == {bool}:
+            name, value = name[3:], False
+        elif name not in types:
+            raise unknown("flag", name, types)
+        elif value is True and bool not in types[name] and name != "resume_from_checkpoint" and name != "fsdp":
+            raise InputError(f"--{name} needs a value")
+        elif isinstance(value, list) and len(value) == 1 and not any("list" in str(each) for each in types[name]):
+            [value] = value
+        given[name] = value
     try:
         return kind(**given)
     except ValueError as error:  # The checks of transformers.
         raise InputError(str(error)) from None
+
+
+def help_texts(kind: Any) -> dict[str, str]:
+    texts = {item.name: item.metadata.get("help", "") for item in dataclasses.fields(kind) if item.init}
+    return {name: text for name, text in texts.items() if text != argparse.SUPPRESS}
+
+
+def print_help(command: str, about: str, sections: dict[str, dict[str, str]]) -> None:
+    parser = argparse.ArgumentParser(
+        usage=command, description=about, add_help=False, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for title, texts in sections.items():
+        group = parser.add_argument_group(title)
+        for name, text in texts.items():
+            group.add_argument(f"--{name}", action="store_true", help=text)
+    parser.print_help()

@@ -1,30 +1,51 @@
 """``hf-lr-extras pretrain``."""
 
-import transformers
+from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
+from hf_lr_extras.esm.pretraining import presets
 
-from hf_lr_extras.cli.flags import parse_arguments
-from hf_lr_extras.esm.arguments import PretrainArguments
-from hf_lr_extras.trainer.engines import leave_together
-
-_FIRST = (
-    *("train_file", "validation_file", "dataset_name", "output_dir", "model_size", "model_name_or_path", "max_steps"),
-    *("max_length", "tokens_per_step", "tokens_per_batch", "cluster_file", "learning_rate"),
-)
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
+A YAML or JSON file of flags may come first. --help_all lists the other flags of TrainingArguments that apply.
 
 example:
   hf-lr-extras pretrain --train_file proteins.fasta.gz --model_size 8M \\
       --tokens_per_step 65536 --max_steps "3 epochs" --output_dir esm2-8M"""
+_SECTIONS = {
+    "data": (
+        *("train_file", "validation_file", "dataset_name", "cluster_file", "validation_share", "max_eval_samples"),
+        *("sequence_column", "allow_nucleotides", "cache_dir"),
+    ),
+    "model and length": ("model_size", "model_name_or_path", "max_steps", "max_length", "tokens_per_step", "seed"),
+    "optimizer and schedule": (
+        *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "optim_args"),
+        *("weight_decay", "plugin"),
+    ),
+    "memory and speed": ("tokens_per_batch", "bf16", "torch_compile", "gradient_checkpointing"),
+    "output": ("output_dir", "resume_from_checkpoint", "logging_steps", "eval_steps", "save_steps", "report_to"),
+}
 
 
 def main(argv: list[str]) -> None:
-    usage = "%(prog)s [CONFIG] [flags]"
-    args = parse_arguments(
-        PretrainArguments, argv, _FIRST, prog="hf-lr-extras pretrain", usage=usage, description=_ABOUT
-    )
+    flags = training_flags(argv, presets.ALTERNATIVES)
+    if flags.keys() & {"help", "help_all"}:
+        return _print_help("help_all" in flags)
+    presets.plan_pretraining(flags)  # Most mistakes show here, seconds before torch is imported.
 
-    from hf_lr_extras.esm.pretrain import pretrain
+    import transformers
+
+    from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
+    from hf_lr_extras.esm.pretraining.run import pretrain
+    from hf_lr_extras.trainer.engines import leave_together
 
     transformers.logging.disable_progress_bar()  # Those of loading and saving; the run keeps its own.
-    pretrain(args)
+    pretrain(build_arguments(PretrainArguments, flags))
     leave_together()
+
+
+def _print_help(everything: bool) -> None:
+    from hf_lr_extras.esm.pretraining.arguments import REFUSED, WITHOUT_EFFECT, PretrainArguments
+
+    texts = help_texts(PretrainArguments) | OWN_FLAGS
+    sections = {title: {name: texts.pop(name) for name in names} for title, names in _SECTIONS.items()}
+    if everything:
+        sections["others"] = {name: text for name, text in texts.items() if name not in (*REFUSED, *WITHOUT_EFFECT)}
+    print_help("hf-lr-extras pretrain [CONFIG] [--flag value ...]", _ABOUT, sections)

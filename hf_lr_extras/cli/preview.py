@@ -1,16 +1,14 @@
 """``hf-lr-extras preview``: the flags, and where the curves go."""
 
-import argparse
 import csv
 import sys
 from pathlib import Path
-from typing import Any
 
 from hf_lr_extras.cli import terminal
-from hf_lr_extras.cli.flags import add_plugin_flag, run_plugins
-from hf_lr_extras.cli.planned import FLAGS, Planned, plan, read_source
+from hf_lr_extras.cli.curves import FLAGS, Drawing, SavedFlags, drawing, read_saved_flags
+from hf_lr_extras.cli.flags import OWN_FLAGS, print_help, read_command_line
 from hf_lr_extras.schedules.plot import draw, trace
-from hf_lr_extras.settings import InputError, present
+from hf_lr_extras.settings import InputError, unknown
 
 _EVERY_STEP_UP_TO = 100_000
 _ABOUT = """Draw the learning rate that a run will use. Flags override the files, as in training.
@@ -24,55 +22,35 @@ _HELP = {
     "steps_per_epoch": "Needed for lengths in epochs, since preview reads no data.",
     "model_size": "Start from the defaults of this ESM-2 preset.",
 }
+_OWN_HELP = {
+    "output": "A .png, .svg or .csv to write. Also -o.",
+    "defaults": "trainer or pretrain: whose defaults fill in. Default: pretrain's for its own flags or a FASTA file.",
+}
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "hf-lr-extras preview",
-        "%(prog)s [CONFIG or CHECKPOINT ...] [flags]",
-        _ABOUT,
-        allow_abbrev=False,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--config", action="append", default=[], metavar="PATH", help="Or as the first arguments.")
-    parser.add_argument("--output", "-o", action="append", default=[], type=Path, help="A .png, .svg or .csv to write.")
-    whose = (
-        "Whose defaults fill in for flags that are not given. Default: pretrain's for its own flags or a FASTA file."
-    )
-    parser.add_argument("--defaults", choices=["trainer", "pretrain"], help=whose)
-    parser.add_argument("--train_file", "--train-file", nargs="*", help=argparse.SUPPRESS)  # It tells whose they are.
-    add_plugin_flag(parser)
-    for name in FLAGS:
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        several = "+" if name == "lr_scheduler_type" else None
-        parser.add_argument(*spellings, nargs=several, metavar="X", help=_HELP.get(name, "As in training."))
-    leading = next((index for index, word in enumerate(argv) if word.startswith("-")), len(argv))
-    options, rest = parser.parse_known_args(argv[leading:])
-    run_plugins(options.plugin)
-    for file in options.output:
+    sources, typed = read_command_line(argv, lists=("lr_scheduler_type", "train_file", "validation_file", "report_to"))
+    if "help" in typed:
+        sections = {"flags": _OWN_HELP | OWN_FLAGS | {name: _HELP.get(name, "As in training.") for name in FLAGS}}
+        return print_help("hf-lr-extras preview [CONFIG or CHECKPOINT ...] [--flag value ...]", _ABOUT, sections)
+    outputs, defaults_of = list(map(Path, typed.pop("output", ()))), typed.pop("defaults", None)
+    if defaults_of not in (None, "trainer", "pretrain"):
+        raise unknown("defaults", defaults_of, ["trainer", "pretrain"])
+    for file in outputs:
         if file.suffix.lower() not in (".png", ".svg", ".csv"):
             raise InputError(f"output: {file} should end in .png, .svg or .csv")
-    if rest and not rest[0].startswith("--"):
-        raise InputError(f"{rest[0]} follows no flag; files and checkpoints come before the flags")
 
-    # Other training flags are passed on, to be checked for typos.
-    typed: dict[str, Any] = {word[2:].partition("=")[0].replace("-", "_"): True for word in rest if word[:2] == "--"}
-    typed |= present({name: getattr(options, name) for name in (*FLAGS, "train_file")})
-    names = typed.pop("lr_scheduler_type", None) or [None]
-    sources = [*argv[:leading], *options.config] or [None]
+    names = typed.pop("lr_scheduler_type", ())
+    variants = [typed | {"lr_scheduler_type": name} for name in names] or [typed]
+    saved = {source: read_saved_flags(source) for source in sources} or {"": SavedFlags({})}
     runs = [
-        plan(
-            read_source(source),
-            typed | ({"lr_scheduler_type": name} if name else {}),
-            source if len(sources) > 1 else None,
-            options.defaults,
-        )
-        for source in sources
-        for name in names
+        drawing(flags, variant, source if len(saved) > 1 else None, defaults_of)
+        for source, flags in saved.items()
+        for variant in variants
     ]
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # A pipe's own may lack the chart's dots.
     print(terminal.render(runs))
-    for file in options.output:
+    for file in outputs:
         try:
             _write(runs, file)
         except OSError as error:
@@ -80,7 +58,7 @@ def main(argv: list[str]) -> None:
         print(f"Wrote {file}")
 
 
-def _write(runs: list[Planned], file: Path) -> None:
+def _write(runs: list[Drawing], file: Path) -> None:
     curves = {label: curve for run in runs for label, curve in run.curves.items()}
     steps = max(run.steps for run in runs)
     if file.suffix.lower() != ".csv":

@@ -6,7 +6,7 @@ from itertools import cycle, pairwise
 
 import plotille
 
-from hf_lr_extras.cli.planned import Planned
+from hf_lr_extras.cli.curves import Drawing
 from hf_lr_extras.schedules.plot import trace
 
 _COLOURS = ("blue", "red", "green", "magenta", "cyan", "yellow")
@@ -18,7 +18,7 @@ def _shown(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def _chart(runs: list[Planned]) -> list[str]:
+def _chart(runs: list[Drawing]) -> list[str]:
     width = max(min(shutil.get_terminal_size().columns, 140) - _MARGIN - 2, 20)
     lines = [(label, trace(curve, run.steps, 4 * width)) for run in runs for label, curve in run.curves.items()]
     steps, top = max(run.steps for run in runs), max(rate for _, points in lines for _, rate in points) or 1.0
@@ -40,7 +40,7 @@ def _chart(runs: list[Planned]) -> list[str]:
     ]
 
 
-def _table(run: Planned) -> list[str]:
+def _table(run: Drawing) -> list[str]:
     key_steps = [(start, label) for start, label in run.outline if start < run.steps]
     key_steps.append((run.steps - 1, "last update"))
     if run.position is not None:
@@ -54,5 +54,5 @@ def _table(run: Planned) -> list[str]:
     return ["", _shown(run.title), *(f"  {line}" for line in lines), *map(_shown, run.notes)]
 
 
-def render(runs: list[Planned]) -> str:
+def render(runs: list[Drawing]) -> str:
     return "\n".join([*_chart(runs), *(line for run in runs for line in _table(run))])

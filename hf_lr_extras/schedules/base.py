@@ -1,18 +1,20 @@
 """What every schedule shares: the warm-up, defaults from the run, saving, and a description of its shape."""
 
+import io
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from hf_lr_extras.schedules import spellings
 from hf_lr_extras.schedules.lengths import Length, Run, Span
-from hf_lr_extras.settings import InputError, Number, Settings
+from hf_lr_extras.schedules.plot import draw, trace
+from hf_lr_extras.settings import InputError, NonNegative, Settings
 
-Rate = Annotated[Number, Field(ge=0)]
+Rate = NonNegative
 FROM_RUN: Any = None
 """The default of a setting that ``resolve`` fills in. Fields are typed as they are after that."""
 
@@ -149,6 +151,12 @@ class Schedule(Settings):
         return f"{self.name}({settings})"
 
     def _repr_svg_(self) -> str:
-        from hf_lr_extras.schedules.plot import notebook_svg
-
-        return notebook_svg(self)
+        """A notebook's picture. What only a run would decide is drawn for a peak of 1 and 10,000 steps."""
+        try:
+            resolved = self.resolve(Run(peak_lr=1.0, steps=10_000))
+        except InputError:  # Epochs and tokens need a real run; the notebook then shows the settings as text.
+            return ""
+        last_stage_start, _ = resolved.outline()[-1]
+        steps = max(int(last_stage_start * 1.2), 10) if len(resolved.stages()) > 1 else 10_000
+        draw({"learning rate": {resolved.name: trace(resolved, steps, 800)}}, picture := io.StringIO(), "svg")
+        return picture.getvalue()

@@ -1,15 +1,10 @@
 """Points of a curve that keep its extremes, and pictures of them."""
 
-import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
 from typing import IO
-
-from hf_lr_extras.schedules.base import Schedule
-from hf_lr_extras.schedules.lengths import Run
-from hf_lr_extras.settings import InputError
 
 Curve = Callable[[int], float]
 Points = list[tuple[int, float]]
@@ -28,6 +23,13 @@ class Scaled:
     def __call__(self, step: int) -> float:
         return self.curve(step) * self.factor(step)
 
+    def turning_points(self, start: int, stop: int) -> Iterable[int]:
+        return turning_points(self.curve, start, stop)
+
+
+def turning_points(curve: Curve, start: int, stop: int) -> Iterable[int]:
+    return curve.turning_points(start, stop) if hasattr(curve, "turning_points") else ()
+
 
 def trace(curve: Curve, steps: int, columns: int) -> Points:
     """The first, lowest, highest and last point in each of ``columns`` slices of the steps from 0 to ``steps``."""
@@ -35,8 +37,9 @@ def trace(curve: Curve, steps: int, columns: int) -> Points:
     for start, stop in pairwise(sorted({steps * column // columns for column in range(columns + 1)})):
         # Golden-ratio offsets cannot fall in step with a cycle, which matters for curves that name no turning points.
         tried = {start, stop, *(start + int((stop - start) * (k * _GOLDEN % 1)) for k in range(_SAMPLES))}
-        if isinstance(shape := curve.curve if isinstance(curve, Scaled) else curve, Schedule):
-            tried.update(t for turn in shape.turning_points(start, stop) for t in (turn - 1, turn) if start < t < stop)
+        tried.update(
+            step for turn in turning_points(curve, start, stop) for step in (turn - 1, turn) if start < step < stop
+        )
         rates = {step: curve(step) for step in tried}
         for step in (start, stop, min(rates, key=rates.__getitem__), max(rates, key=rates.__getitem__)):
             points[step] = rates[step]
@@ -67,15 +70,3 @@ def draw(panels: Mapping[str, Mapping[str, Points]], file: str | PathLike[str] |
             axes.grid(alpha=0.3)
         column[-1].set_xlabel("step")
         figure.savefig(file, format=kind, dpi=120)
-
-
-def notebook_svg(schedule: Schedule) -> str:
-    """A schedule's picture. What only a run would decide is drawn for a peak of 1 and 10,000 steps."""
-    try:
-        resolved = schedule.resolve(Run(peak_lr=1.0, steps=10_000))
-    except InputError:  # Epochs and tokens need a real run; the notebook then shows the settings as text.
-        return ""
-    steps = max(int(resolved.outline()[-1][0] * 1.2), 10) if len(resolved.stages()) > 1 else 10_000
-    picture = io.StringIO()
-    draw({"learning rate": {resolved.name: trace(resolved, steps, 800)}}, picture, "svg")
-    return picture.getvalue()

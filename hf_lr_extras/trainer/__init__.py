@@ -1,1 +1,1 @@
-"""The Trainer and its arguments. ``recipe``, ``optimizer_options``, ``advice`` and ``checkpoints`` import no torch."""
+"""The Trainer and its arguments."""

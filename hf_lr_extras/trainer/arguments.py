@@ -1,25 +1,33 @@
-"""``TrainingArguments`` whose stock flags also take our names."""
+"""``TrainingArguments`` whose stock flags also take our names.
+
+Transformers reads its settings from these fields, so they show the values in effect. ``write`` is the one place that
+sets them, and it remembers what was typed. A plan is always made from that, never from what was shown.
+"""
 
 import argparse
 import dataclasses
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import transformers
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
-from hf_lr_extras.schedules import SCHEDULES, STOCK_SCHEDULES, Run
+from hf_lr_extras.optim import registry
+from hf_lr_extras.plan.flags import STOCK_DEFAULTS, Flags
+from hf_lr_extras.plan.optimizer_config import load_optimizer_config
+from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.schedules import SCHEDULES, STOCK_SCHEDULES
 from hf_lr_extras.schedules.lengths import Span
-from hf_lr_extras.settings import InputError, number, parse_mapping, unknown, whole
-from hf_lr_extras.trainer.optimizer_options import BY_FILE, BY_FLAG, load_optimizer_config
-from hf_lr_extras.trainer.recipe import STOCK_DEFAULTS, Flags, Recipe
+from hf_lr_extras.settings import Number, Text, Whole, converted, parse_mapping, unknown
 
 _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
-STOCK_OPTIMIZERS = [name.value for name in OptimizerNames]
-_ENUMS = {"optim": OptimizerNames, "lr_scheduler_type": SchedulerType}
+_READERS: dict[type, Any] = {bool: bool, int: Whole, float: Number, str: Text}
 
 
 class Name(str):
@@ -35,21 +43,22 @@ def flag(text: str, default: Any = None) -> Any:
     return field(default=default, kw_only=True, metadata={"help": text.replace("%", "%%")})
 
 
-def _redeclared(text: str) -> Any:
-    """``None`` stands for a flag that was not given. The field keeps its place among the positional ones."""
-    return field(default=None, metadata={"help": text.replace("%", "%%")})
+def _redeclared(text: str, default: Any = None) -> Any:
+    """``None`` stands for a flag that was not typed. The field keeps its place among the positional ones."""
+    return field(default=default, metadata={"help": text.replace("%", "%%")})
 
 
 @dataclass
 class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     """Adds our schedules and optimizers to any subclass of ``transformers.TrainingArguments``. List it first."""
 
+    max_steps: int | str | None = _redeclared('The length of the run: steps, "2 epochs" or "5B tokens".', -1)
     learning_rate: float | None = _redeclared("The peak rate. Default: the schedule's peak_lr, else 5e-5.")
     lr_scheduler_type: str | None = _redeclared(f"One of {', '.join([*SCHEDULES, *STOCK_SCHEDULES])}. Default: linear.")
-    warmup_steps: float | str | None = _redeclared(
-        'Steps, a share of the run (0.1 or "10%"), "2 epochs" or "5B tokens".'
+    warmup_steps: float | str | None = _redeclared('Steps, a share of the run (0.1, "10%"), "2 epochs" or "5B tokens".')
+    optim: str | None = _redeclared(
+        f"One of {', '.join(registry.names_by_flag() + registry.stock_names())}. Default: AdamW."
     )
-    optim: str | None = _redeclared(f"One of {', '.join([*BY_FLAG, *STOCK_OPTIMIZERS])}. Default: AdamW.")
     adam_beta1: float | None = _redeclared("The first moment's decay in RAdam, Adam and AdamW. Default: 0.9.")
     adam_beta2: float | None = _redeclared("The second moment's decay in RAdam, Adam and AdamW. Default: 0.999.")
     adam_epsilon: float | None = _redeclared("The epsilon of RAdam, Adam and AdamW. Default: 1e-8.")
@@ -61,11 +70,8 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     )
     layerwise_lr_decay: float | None = flag("Each layer's rate is this share of the rate of the layer above it.")
     tokens_per_step: int | None = flag("Tokens in one update over all devices; it allows lengths in tokens.")
-    # The values that we filled in. As a field, it survives pickling, to_dict() and dataclasses.replace().
-    flags_not_given: dict | str | None = flag(argparse.SUPPRESS)
-
-    if TYPE_CHECKING:  # Annotations here would make fields of them.
-        lr_scheduler_kwargs: Any = None
+    # For each field that we set, its "typed" and its "shown" value. As a field, it survives to_dict() and replace().
+    written_flags: dict | str | None = flag(argparse.SUPPRESS)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -75,145 +81,180 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         if not inspect.get_annotations(cls):  # A bare `class Config(ArgumentsMixin, Other): pass` needs no decorator.
             dataclass(cls)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in (filled := self.__dict__.get("flags_not_given") or ()):
-            self.__dict__["flags_not_given"] = {key: filled[key] for key in filled if key != name}
-        super().__setattr__(name, value)
-
     def __post_init__(self) -> None:
+        for name, entry in parse_mapping(self.written_flags, "written_flags").items():  # These are a copy's.
+            if getattr(self, name) == entry["shown"]:
+                setattr(self, name, entry["typed"])
+        self.written_flags = None
         self._read_as_typed()
         if self.optimizer_config is not None:
             self.optimizer_config = load_optimizer_config(self.optimizer_config)
-        recipe = self.recipe()
-        if self.lr_scheduler_kwargs is not None:
-            stock = recipe.schedule is None
-            self.lr_scheduler_kwargs = recipe.stock_settings() if stock else parse_mapping(self.lr_scheduler_kwargs, "")
+        self.settle()
+        plan = self.plan()
+        if (settings := plan.flags.lr_scheduler_kwargs) is not None:
+            self.lr_scheduler_kwargs: Any = parse_mapping(settings, "") if plan.schedule else plan.stock_settings()
 
-        # transformers checks these against closed lists, so it is shown values of its own.
-        ours = {
-            name: getattr(self, name) for name in (*_ENUMS, "warmup_steps") if type(getattr(self, name)) in (Name, str)
-        }
-        self.fill(**{name: STOCK_DEFAULTS[name] for name in ours})
-        filled = self.flags_not_given
+        # transformers checks these against closed lists and types, so for that moment it is shown values of its own.
+        self.show(plan)
+        self.write(
+            **{name: value for name, value in STOCK_DEFAULTS.items() if type(getattr(self, name)) in (Name, str)}
+        )
+        typed = {name: entry["typed"] for name, entry in self._written().items()}
         super().__post_init__()
-        self.fill(**ours, flags_not_given=filled)
+        self.written_flags = {name: {"typed": value, "shown": getattr(self, name)} for name, value in typed.items()}
+        self.show(plan)
 
-    def fill(self, **values: Any) -> None:
-        """Set fields and, unlike an assignment, leave ``flags_not_given`` as it is."""
-        self.__dict__.update(values)
+    def settle(self) -> None:
+        """Where a subclass checks its own flags and writes what follows from them, before transformers does."""
+
+    @classmethod
+    def field_types(cls) -> dict[str, set[Any]]:
+        """The alternatives in each flag's annotation."""
+        hints = {name: hint for base in reversed(cls.__mro__) for name, hint in inspect.get_annotations(base).items()}
+        names = (item.name for item in dataclasses.fields(cls) if item.init)
+        return {name: set(get_args(hints[name]) if "|" in str(hints[name]) else [hints[name]]) for name in names}
 
     def _read_as_typed(self) -> None:
-        """Make numbers of the strings that YAML leaves, and put defaults in place of ``null``."""
-        hints = {k: v for cls in reversed(type(self).__mro__) for k, v in inspect.get_annotations(cls).items()}
-        for item in dataclasses.fields(self):
-            value, hint = getattr(self, item.name, None), hints.get(item.name)
-            try:
-                if value is None and hint in (int, float, bool, str) and item.default is not dataclasses.MISSING:
-                    value = item.default
-                elif isinstance(value, str | float) and hint in (int, int | None):
-                    value = whole(value)
-                elif isinstance(value, str) and hint in (float, float | None):
-                    value = number(value)
-                elif type(value) is int and hint in (str, str | None):
-                    value = str(value)
-                elif value is False and item.name.endswith("_strategy"):
-                    value = "no"
-            except InputError as error:
-                raise InputError(f"{item.name}: {error}") from None
-            self.__dict__[item.name] = value
+        """Convert the text that YAML and the command line leave, and put defaults in place of ``null``."""
+        for name, types in self.field_types().items():
+            value, default = getattr(self, name), self.__dataclass_fields__[name].default
+            kind, *others = types - {type(None)} or [None]
+            if value is None and types <= _READERS.keys() and default is not dataclasses.MISSING:
+                value = default
+            elif value is False and name.endswith("_strategy"):
+                value = "no"
+            elif kind in _READERS and not others and type(value) in (str, int, float) and _is_misread(value, kind):
+                value = converted(name, _READERS[kind], value)
+            setattr(self, name, value)
+
+    # What was typed, and what is shown.
+
+    def _written(self) -> dict[str, Any]:
+        """The entries of the fields that still hold the very object that we put there. Any other has been assigned."""
+        entries: Any = self.written_flags or {}
+        return {name: entry for name, entry in entries.items() if getattr(self, name) is entry["shown"]}
+
+    def typed_flags(self) -> dict[str, Any]:
+        """Every field as it was typed or assigned."""
+        values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self) if item.init}
+        values |= {name: entry["typed"] for name, entry in self._written().items()}
+        return {name: plain(value) for name, value in values.items() if name != "written_flags"}
+
+    def write(self, **values: Any) -> None:
+        """Show other values in some fields than were typed."""
+        typed, written = self.typed_flags(), self._written()
+        for name, value in values.items():
+            shown = float(repr(value)) if type(value) is float else value  # An object that no assignment can bring.
+            written[name] = {"typed": typed[name], "shown": shown}
+            setattr(self, name, shown)
+        self.written_flags = written
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"written_flags": self._written()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if version_1 := self.__dict__.pop("flags_not_given", None):
+            self.written_flags = {name: {"typed": None, "shown": state[name]} for name in version_1}
+        entries: Any = self.written_flags or {}
+        self.__dict__.update({name: entry["shown"] for name, entry in entries.items()})
 
     def default_flags(self) -> dict[str, Any]:
-        """The values of flags that are not given: those of the class that we are mixed into."""
+        """The values of flags that are not typed: those of the class that we are mixed into."""
         bases = [vars(cls).get("__dataclass_fields__", {}) for cls in type(self).__mro__]
         return {
-            name: _plain(next(b[name].default for b in bases if name in b and b[name].default is not None))
+            name: plain(next(base[name].default for base in bases if name in base and base[name].default is not None))
             for name in STOCK_DEFAULTS
         }
 
-    def given_flags(self) -> dict[str, Any]:
-        """The flags that bear on the rate and were given, even if at their default."""
-        filled = parse_mapping(self.flags_not_given, "flags_not_given")
-        values = {name: _plain(getattr(self, name)) for name in Flags.model_fields}
-        return {k: v for k, v in values.items() if v is not None and repr(v) != repr(filled.get(k))}
+    def plan(self, defaults: dict[str, Any] | None = None) -> Plan:
+        """Check the flags as they are now. It changes nothing."""
+        return Plan.read(self.typed_flags(), self.default_flags() | (defaults or {}))
 
-    def recipe(self) -> Recipe:
-        """Check the flags as they are now, and set those that were not given to the values in effect."""
-        given = self.given_flags()
-        allowed = [*(BY_FLAG if self.optimizer_config is None else BY_FILE), *STOCK_OPTIMIZERS]
-        if "optim" in given and given["optim"] not in allowed:
-            raise unknown("optim", given["optim"], allowed)
-        recipe = Recipe.read(given, self.default_flags())
-        values = {name: getattr(recipe.flags, name) for name in STOCK_DEFAULTS}
-        warmup = recipe.warmup
-        if isinstance(warmup, Span):
+    def show(self, plan: Plan) -> None:
+        """Write the stock fields from a plan."""
+        values = {name: getattr(plan.flags, name) for name in STOCK_DEFAULTS}
+        if isinstance(warmup := values["warmup_steps"], Span):
             values["warmup_steps"] = float(warmup.amount) if warmup.is_plain_number else warmup.text
-        else:  # A given 0 is an int, which tells it from the 0.0 that we fill in.
-            values["warmup_steps"] = 0.0 if warmup is None else warmup
-        self.__dict__["flags_not_given"] = {name: value for name, value in values.items() if name not in given}
-        for name, enum in _ENUMS.items():
+        elif "warmup_steps" not in plan.typed:
+            values["warmup_steps"] = float(warmup)
+        for name, enum in (("optim", OptimizerNames), ("lr_scheduler_type", SchedulerType)):
             values[name] = enum(values[name]) if values[name] in list(enum) else Name(values[name])
-        self.fill(**values)
-        return recipe
+        self.write(**values, max_steps=-1 if plan.length is None or plan.run.steps is None else plan.run.steps)
+
+    # The stock methods that would not know our names.
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        recipe = self.recipe()
-        if recipe.schedule or recipe.rules or recipe.flags.layerwise_lr_decay != 1:
-            _refuse_other_trainers("create_scheduler")
-        return recipe.stock_warmup(Run(0.0, num_training_steps, None, self.tokens_per_step))
+        plan = self.plan()
+        if plan.schedule or plan.rules or plan.flags.layerwise_lr_decay != 1 or isinstance(plan.length, Span):
+            _refuse_other_trainers("transformers.", "create_scheduler")
+        return plan.sized(None, steps=num_training_steps).stock_warmup()
 
     def set_optimizer(self, name: str = "adamw_torch", *args: Any, **kwargs: Any) -> Self:
-        stock = super().set_optimizer
-        passed = inspect.signature(stock).bind(STOCK_DEFAULTS["optim"], *args, **kwargs).arguments
-        stock(**passed)
+        passed = self._call_stock_setter(super().set_optimizer, STOCK_DEFAULTS["optim"], *args, **kwargs)
         flags = {"beta1": "adam_beta1", "beta2": "adam_beta2", "epsilon": "adam_epsilon"}
-        left_out = {"learning_rate", "weight_decay", *flags} - passed.keys()
-        self.fill(**{flags.get(key, key): None for key in left_out}, optim=name)
-        self.recipe()
+        for key in {"learning_rate", "weight_decay", *flags} - passed:
+            setattr(self, flags.get(key, key), None)
+        self.optim = name
+        self.show(self.plan())
         return self
 
     def set_lr_scheduler(self, name: str = "linear", *args: Any, **kwargs: Any) -> Self:
-        stock = super().set_lr_scheduler
-        passed = inspect.signature(stock).bind(STOCK_DEFAULTS["lr_scheduler_type"], *args, **kwargs).arguments
-        stock(**passed)
         if name not in SCHEDULES and name not in STOCK_SCHEDULES:
             raise unknown("lr_scheduler_type", name, [*SCHEDULES, *STOCK_SCHEDULES])
+        if "warmup_steps" not in self._call_stock_setter(super().set_lr_scheduler, "linear", *args, **kwargs):
+            self.warmup_steps = None
+            self.write(warmup_steps=0.0)
         # The schedule's settings may be assigned next, so only the Trainer can check them.
         self.lr_scheduler_type = Name(name) if name in SCHEDULES else SchedulerType(name)
-        if "warmup_steps" not in passed:
-            self.warmup_steps = 0.0
-            self.flags_not_given = {**parse_mapping(self.flags_not_given, ""), "warmup_steps": 0.0}
         return self
+
+    @staticmethod
+    def _call_stock_setter(setter: Any, *args: Any, **kwargs: Any) -> set[str]:
+        setter(*args, **kwargs)
+        return set(inspect.signature(setter).bind(*args, **kwargs).arguments)
 
     def to_dict(self) -> dict[str, Any]:
         if type(self) in (TrainingArguments, Seq2SeqTrainingArguments):
-            _refuse_other_trainers("__init__", asking="trl.")
-        return {key: _plain(value) if isinstance(value, Name) else value for key, value in super().to_dict().items()}
+            _refuse_other_trainers("trl.", "__init__")
+        written = {name: entry | {"shown": plain(entry["shown"])} for name, entry in self._written().items()}
+        return {name: plain(value) for name, value in super().to_dict().items()} | {"written_flags": written}
 
 
-def _refuse_other_trainers(method: str, asking: str = "transformers.") -> None:
-    """Explain, if the caller's caller is that method of a Trainer which would drop or choke on our flags."""
+def plain(value: Any) -> Any:
+    return value.value if isinstance(value, Name | Enum) else value
+
+
+def _is_misread(value: Any, kind: type) -> bool:
+    """A whole number serves as a float or a switch as it is."""
+    return type(value) is not kind and not (type(value) is int and kind in (float, bool))
+
+
+def _refuse_other_trainers(package: str, method: str) -> None:
+    """Explain, if our caller was called by that method of a Trainer which would drop our flags or choke on them."""
     caller = sys._getframe(2)
-    if caller.f_code.co_name == method and caller.f_globals["__name__"].startswith(asking):
+    if caller.f_code.co_name == method and caller.f_globals["__name__"].startswith(package):
         raise TypeError(
             f"{type(caller.f_locals['self']).__name__} cannot use hf-lr-extras' flags. Take hf_lr_extras.Trainer, or "
             "put TrainerMixin before the trainer's class and ArgumentsMixin before the class of its arguments"
         )
 
 
-def _plain(value: Any) -> Any:
-    return value.value if isinstance(value, Name | OptimizerNames | SchedulerType) else value
+@contextmanager
+def taking_our_names(args: Any) -> Iterator[None]:
+    """A search casts a trial's value to the type of the old one, and the stock enums would refuse our names."""
+    old = {name: getattr(args, name) for name in ("optim", "lr_scheduler_type") if isinstance(args, ArgumentsMixin)}
+    stand_ins = {name: Name(plain(value)) for name, value in old.items()}
+    vars(args).update(stand_ins)
+    yield
+    vars(args).update({name: value for name, value in old.items() if getattr(args, name) is stand_ins[name]})
 
 
-def flags_of(args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The given flags and the defaults, of our arguments or of stock ones."""
+def plan_of(args: Any, defaults: dict[str, Any] | None = None) -> Plan:
+    """The plan of our arguments, or of stock ones, in which every flag counts as typed."""
     if isinstance(args, ArgumentsMixin):
-        return args.given_flags(), args.default_flags()
-    given = {name: _plain(getattr(args, name, None)) for name in STOCK_DEFAULTS.keys() | {"lr_scheduler_kwargs"}}
-    return given, {}
-
-
-def recipe_of(args: Any) -> Recipe:
-    return args.recipe() if isinstance(args, ArgumentsMixin) else Recipe.read(*flags_of(args))
+        return args.plan(defaults)
+    return Plan.read({name: plain(getattr(args, name, None)) for name in Flags.model_fields}, {})
 
 
 class TrainingArguments(ArgumentsMixin, transformers.TrainingArguments):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
+from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer.recipe import Recipe
 
 
 def on_any_process(flags: list[bool], device: torch.device) -> list[bool]:
@@ -36,19 +36,21 @@ def leave_together() -> None:
     state.destroy_process_group()
 
 
-def check_engine(recipe: Recipe, accelerator_state: Any) -> None:
-    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and accelerator_state.distributed_type != "FSDP":
+def sharding_engine(state: Any) -> str | None:
+    if getattr(state, "deepspeed_plugin", None):
+        return "DeepSpeed"
+    return f"FSDP{state.fsdp_plugin.fsdp_version}" if getattr(state, "fsdp_plugin", None) else None
+
+
+def check_engine(plan: Plan, state: Any) -> None:
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and state.distributed_type != "FSDP":
         raise InputError("FSDP was asked for, but Accelerate shards only on accelerators; launch without it")
-    deepspeed = getattr(accelerator_state, "deepspeed_plugin", None)
-    settings = recipe.optimizer_settings
-    if (deepspeed or getattr(accelerator_state, "fsdp_plugin", None)) and (settings or {}).get("state_bits") == 8:
-        raise InputError("radam_8bit cannot be sharded: its blocks would depend on the number of ranks. Use radam")
-    if deepspeed is None:
+    engine, (kind, settings, _) = sharding_engine(state), plan.optimizer
+    if engine and kind and (reason := kind.refuses(settings, engine)):
+        raise InputError(f"{kind.name} cannot run under {engine}: {reason}")
+    if engine != "DeepSpeed":
         return
-    grouped = recipe.rules or recipe.flags.layerwise_lr_decay != 1
-    asked = {"optimizer": settings is not None or grouped, "scheduler": recipe.schedule is not None or grouped}
-    for section, ours in asked.items():
-        if ours and section in deepspeed.deepspeed_config:
-            raise InputError(
-                f"the DeepSpeed config's {section!r} section would override the flags; remove that section"
-            )
+    grouped = plan.rules or plan.flags.layerwise_lr_decay != 1
+    for section, ours in {"optimizer": kind, "scheduler": plan.schedule}.items():
+        if (ours or grouped) and section in state.deepspeed_plugin.deepspeed_config:
+            raise InputError(f"the DeepSpeed config's {section!r} section would override the flags; remove it")

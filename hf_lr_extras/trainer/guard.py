@@ -1,15 +1,15 @@
 """Clipping, and the rule for every optimizer: a step is made if, and only if, its gradient is finite."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_lr_extras.log import logger
-from hf_lr_extras.radam.norm import global_norm
-from hf_lr_extras.radam.state import local
+from hf_lr_extras.optim.kernels.norm import global_norm
+from hf_lr_extras.optim.kernels.state import gradients, local
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.settings import RunError
 from hf_lr_extras.trainer.engines import on_any_process
@@ -22,6 +22,7 @@ class StepGuard:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.skipped_in_a_row = 0
+        self._steps_all = False
         self._frozen: dict[str, nn.Parameter] = {}
         self._statistics: list[Tensor] = []
         self._statistics_before: list[Tensor] = []
@@ -30,6 +31,7 @@ class StepGuard:
         """Note, as the loop starts, what the optimizer leaves out and what a forward pass changes."""
         stepped = {param for group in self.trainer.optimizer.param_groups for param in group["params"]}
         self._frozen = {k: p for k, p in model.named_parameters() if not p.requires_grad and p not in stepped}
+        self._steps_all = all(param in stepped for param in model.parameters() if param.requires_grad)
         norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
         self._statistics = [buffer for module in norms for buffer in module.buffers(recurse=False)]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
@@ -49,12 +51,13 @@ class StepGuard:
         trainer, limit = self.trainer, self.trainer.args.max_grad_norm
         if self.folds_clipping:
             trainer.accelerator.unscale_gradients()
-            norm = unwrap(trainer.optimizer).clip_next_step(limit if limit > 0 else math.inf, model.parameters())
+            params = None if self._steps_all else model.parameters()  # Walking a model takes longer than a small step.
+            norm = unwrap(trainer.optimizer).clip_next_step(limit if limit > 0 else math.inf, params)
         elif limit > 0 or self._engine_clips:
             norm = stock_norm()
         else:  # transformers would "clip" at infinity, which turns a gradient whose norm overflows into NaN.
             trainer.accelerator.unscale_gradients()
-            norm = global_norm(_gradients(model), "torch")
+            norm = global_norm(gradients(list(model.parameters())), "torch")
         for name, param in self._frozen.items():
             if param.grad is not None:
                 raise RunError(
@@ -66,7 +69,7 @@ class StepGuard:
             skip = trainer.optimizer.step_was_skipped
         else:
             # The norm of a finite gradient may overflow, so then the elements decide.
-            skip = not math.isfinite(norm) and not all(local(grad).isfinite().all() for grad in _gradients(model))
+            skip = not math.isfinite(norm) and not _all_finite(model)
             [skip] = on_any_process([skip], trainer.args.device)
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skip else 0
         if skip:
@@ -103,5 +106,5 @@ class StepGuard:
         )[0]
 
 
-def _gradients(model: nn.Module) -> Iterable[Tensor]:
-    return (param.grad for param in model.parameters() if param.grad is not None)
+def _all_finite(model: nn.Module) -> bool:
+    return all(local(grad).isfinite().all() for grad in gradients(list(model.parameters())))

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from hf_lr_extras.trainer import groups
-from hf_lr_extras.trainer.arguments import ArgumentsMixin, Name
+from hf_lr_extras.optim import groups
+from hf_lr_extras.trainer.arguments import taking_our_names
 from hf_lr_extras.trainer.checkpoints import resuming
 from hf_lr_extras.trainer.checkpoints.preemption import make_patient
 from hf_lr_extras.trainer.checkpoints.replay import NO_EPOCH_LEFT, Replay
@@ -50,10 +50,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         return self._loss_shifts_labels
 
     def _hp_search_setup(self, trial: Any) -> None:
-        if trial is not None and isinstance(self.args, ArgumentsMixin):
-            # A trial's value is cast to the type of the old one, and the stock enums would refuse our names.
-            self.args.fill(**{k: Name(getattr(self.args, k).value) for k in ("optim", "lr_scheduler_type")})
-        super()._hp_search_setup(trial)
+        with taking_our_names(self.args):
+            super()._hp_search_setup(trial)
 
     # The loop.
 
@@ -158,13 +156,15 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        resuming.check_continues(Path(checkpoint), self.checkpoint_record()["optim"], self.grouping)
+        resuming.check_continues(Path(checkpoint), self.plan.flags.optim, self.grouping)
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
         with overriding(self.args, _setup_devices=device):
             super()._load_optimizer_and_scheduler(checkpoint)
         if self.group_settings is not None:
-            resuming.restore_settings(self.optimizer, self.group_settings, self.lr_scheduler)
+            resuming.restore_settings(
+                self.optimizer, self.group_settings, self.lr_scheduler, self.plan.optimizer.settings
+            )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self.replay is None:  # Otherwise it is loaded before the epoch starts.

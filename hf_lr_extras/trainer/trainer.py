@@ -1,6 +1,8 @@
 """The Trainer that builds our optimizers and schedules from the flags."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +14,30 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import has_length
 
 from hf_lr_extras.log import logger
+from hf_lr_extras.optim import groups
+from hf_lr_extras.plan import advice
+from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
-from hf_lr_extras.schedules import Run
-from hf_lr_extras.trainer import building, engines, groups, targets
-from hf_lr_extras.trainer.arguments import ArgumentsMixin, flags_of, recipe_of
+from hf_lr_extras.trainer import building, engines, targets
+from hf_lr_extras.trainer.arguments import ArgumentsMixin, plan_of
 from hf_lr_extras.trainer.checkpoints import resuming, store
 from hf_lr_extras.trainer.checkpoints.replay import Replay, can_replay
 from hf_lr_extras.trainer.checkpoints.saving import Saver
 from hf_lr_extras.trainer.guard import StepGuard
 from hf_lr_extras.trainer.hooks import Hooks
 from hf_lr_extras.trainer.overriding import overriding
-from hf_lr_extras.trainer.recipe import Recipe
 
 
 class TrainerMixin(Hooks):
     """Adds our optimizers, schedules and safe checkpoints to a subclass of ``transformers.Trainer``. List it first."""
 
-    steps_per_epoch: float | None = None
+    plan: Plan
+    """That of the run in progress, or of the last one."""
     optimizer: Any
-    _built: tuple[Any, Recipe] | None = None
-    _trainable: list[torch.nn.Parameter] | None = None
-    _resumed_from: Path | None = None
-    _warmup_basis: int | None = None
+    _own_optimizer: Optimizer | None = None
+    _built_from: Any = None
+    _earlier: dict[str, Any] | None = None
+    _planned_run = False
     _batch_weights: list[torch.Tensor] | None = None
     _batch_weight: torch.Tensor | None = None
 
@@ -44,17 +48,15 @@ class TrainerMixin(Hooks):
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         engines.check_launch(self.args.world_size)
-        engines.check_engine(recipe_of(self.args), self.accelerator.state)
         if resume_from_checkpoint is None and trial is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        self._resumed_from = checkpoint = self.choose_checkpoint(resume_from_checkpoint)
+        checkpoint = self.choose_checkpoint(resume_from_checkpoint)
+        self._earlier = store.earlier_run(checkpoint) if checkpoint else None
         self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
         self.group_settings = None
         if checkpoint:
             logger.info("Resuming from %s.", checkpoint)
             self.saver.note(checkpoint)
-        if self.model_init is None:
-            self._forget_what_was_built_for_other_parameters()
 
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
@@ -64,16 +66,7 @@ class TrainerMixin(Hooks):
         finally:
             if self.replay is not None:
                 self.replay.feed.close()
-            self.replay = None
-
-    def _forget_what_was_built_for_other_parameters(self) -> None:
-        """An earlier run's optimizer and DDP wrapper know only the parameters that were trainable then."""
-        before, self._trainable = self._trainable, [p for p in self.model.parameters() if p.requires_grad]
-        if before is None or list(map(id, before)) == list(map(id, self._trainable)) or self.is_fsdp_enabled:
-            return
-        self.model_wrapped = self.model
-        if self._built and self._built[0] is unwrap(self.optimizer):
-            self.optimizer = None
+            self.replay, self._earlier, self._planned_run = None, None, False
 
     # Checkpoints.
 
@@ -95,69 +88,85 @@ class TrainerMixin(Hooks):
         return f"Last good checkpoint: {self.saver.last_healthy or 'none'}"
 
     def checkpoint_record(self) -> dict[str, Any]:
-        given, defaults = flags_of(self.args)
-        return {
-            "optim": getattr(self.args.optim, "value", self.args.optim),
-            "grouping": self.grouping,
-            "position": getattr(self.lr_scheduler, "last_epoch", None),
-            "flags": given | {"max_steps": self.state.max_steps, "steps_per_epoch": self.steps_per_epoch},
-            "defaults": defaults,
-            "warmup_basis": self._warmup_basis,
-            "data": self.replay.record() if self.replay else {},
-        }
+        position = getattr(self.lr_scheduler, "last_epoch", None)
+        data = self.replay.record() if self.replay else {}
+        return self.plan.record() | {"grouping": self.grouping, "position": position, "data": data}
 
-    # The optimizer and the schedule.
+    # The plan, the optimizer and the schedule.
+
+    def steps_per_epoch(self, dataloader: DataLoader) -> int | Fraction | None:
+        if not has_length(dataloader):
+            return None
+        return max(math.ceil(len(dataloader) * self.get_sp_size() / self.args.gradient_accumulation_steps), 1)
+
+    def _read_plan(self) -> Plan:
+        """A stopped run keeps the defaults that it began with."""
+        return plan_of(self.args, (self._earlier or {}).get("defaults"))
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
-        values = super().set_initial_training_values(args, dataloader)
-        self.steps_per_epoch = values[1] if has_length(dataloader) else None
+        """A run is planned here, where its trial's flags and the size of its data are first known."""
+        self.plan = self._read_plan().sized(self.steps_per_epoch(dataloader), self._earlier)
+        self._planned_run = self.is_in_train
+        engines.check_engine(self.plan, self.accelerator.state)
+        if isinstance(args, ArgumentsMixin):
+            args.show(self.plan)
         skips_for_itself = _overridden(self, "get_resumed_dataloader", transformers.Trainer)
         self.replay = Replay(dataloader, args) if can_replay(dataloader) and not skips_for_itself else None
-        return values
+        return super().set_initial_training_values(args, dataloader)
 
-    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
-        """For callers outside ``train()``, which makes the same two calls itself."""
-        if self.train_dataset is not None and has_length(self.train_dataset):
-            self.set_initial_training_values(self.args, self.get_train_dataloader())
-        super().create_optimizer_and_scheduler(num_training_steps)
+    def _plan_outside_a_run(self, steps: int | None = None) -> None:
+        if not self._planned_run:
+            self.plan = self._read_plan()
+            if isinstance(self.args, ArgumentsMixin):
+                self.args.show(self.plan)
+            if steps is not None:
+                sized = self.train_dataset is not None and has_length(self.train_dataset)
+                self.plan = self.plan.sized(
+                    self.steps_per_epoch(self.get_train_dataloader()) if sized else None, steps=steps
+                )
 
     @staticmethod
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
-        recipe = recipe_of(args)
-        if recipe.optimizer_settings is None:
-            return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-        return building.optimizer_class_and_settings(recipe, model)
+        return building.class_and_settings(plan_of(args), args, model)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        recipe = recipe_of(self.args)
-        if self._built and self._built[0] is unwrap(self.optimizer) and self._built[1] != recipe:
-            self.optimizer = None  # The flags have changed since an earlier run.
+    def create_optimizer(self, model: Any = None) -> Optimizer:
+        self._plan_outside_a_run()
+        plan, flags = self.plan, self.plan.flags
+        trainable = [] if self.is_fsdp_enabled else [id(p) for p in self.model.parameters() if p.requires_grad]
+        inputs = trainable, plan.optimizer, flags.model_dump(exclude={"max_steps", "num_train_epochs", "warmup_steps"})
+        if self._built_from not in (None, inputs):  # An earlier run's optimizer and DDP wrapper no longer fit.
+            self.model_wrapped = self.model_wrapped if self._built_from[0] == trainable else self.model
+            self.optimizer = None if unwrap(self.optimizer) is self._own_optimizer else self.optimizer
+        self._built_from = inputs
         fresh, named = self.optimizer is None, self.optimizer_cls_and_kwargs
-        given = flags_of(self.args)[0] if isinstance(self.args, ArgumentsMixin) else {}
-        with overriding(self, optimizer_cls_and_kwargs=named and building.with_flags(named, recipe, given)):
-            optimizer = super().create_optimizer(*args, **kwargs)
-        groups.split_groups(optimizer, self.model, recipe)
+        if named:
+            named = building.with_flags(named, plan, plan.typed if isinstance(self.args, ArgumentsMixin) else {})
+        elif fresh and not _overridden(self, "get_optimizer_cls_and_kwargs", TrainerMixin, transformers.Trainer):
+            named = building.class_and_settings(plan, self.args, self.model if model is None else model)
+        with overriding(self, optimizer_cls_and_kwargs=named):
+            optimizer = super().create_optimizer(model)
+        groups.split_groups(optimizer, self.model, plan.rules, flags.layerwise_lr_decay)
         if fresh:
-            self._built = optimizer, recipe
-            self.grouping = resuming.fingerprint(optimizer, self.model)
+            self._own_optimizer, self.grouping = optimizer, resuming.fingerprint(optimizer, self.model)
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         if self.lr_scheduler is not None:
             return self.lr_scheduler
-        recipe, optimizer = recipe_of(self.args), optimizer or self.optimizer
+        self._plan_outside_a_run(num_training_steps)
+        optimizer, stock = optimizer or self.optimizer, None
         assert optimizer is not None
-        run = Run(recipe.flags.learning_rate, num_training_steps, self.steps_per_epoch, recipe.flags.tokens_per_step)
-        if self._resumed_from is not None:
-            run = recipe.continuing(run, store.earlier_run(self._resumed_from))
-        self._warmup_basis = run.warmup_basis
-        stock, stock_warmup = None, recipe.stock_warmup(run)
-        if recipe.schedule is None:
-            with recipe.building_stock_schedule(), overriding(self.args, get_warmup_steps=lambda _: stock_warmup):
+        plan = self.plan.sized(self.plan.run.steps_per_epoch, self._earlier, steps=num_training_steps)
+        self.plan = plan = plan.at_peak(max(building.unscaled_rates(optimizer)))
+        if plan.schedule is None:
+            warmup = plan.stock_warmup()
+            with plan.building_stock_schedule(), overriding(self.args, get_warmup_steps=lambda _: warmup):
                 stock = super().create_scheduler(num_training_steps, optimizer)
-        self.own_scheduler(building.build_scheduler(recipe, optimizer, run, stock))
+        self.own_scheduler(building.build_scheduler(plan, optimizer, stock))
         self.group_settings = resuming.settings_of(optimizer)
-        self.schedule_text = building.announce(recipe, optimizer, run, stock_warmup)
+        logger.info("Schedule for %s steps: %s", f"{num_training_steps:,}", plan.schedule_text())
+        for caution in advice.cautions(plan, num_training_steps):
+            logger.warning(caution)
         return self.lr_scheduler
 
     # A step.

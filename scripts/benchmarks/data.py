@@ -16,12 +16,12 @@ import pyarrow.parquet as pq
 from common import SAMPLE, hardware, table, watched
 
 from hf_lr_extras.esm import read_fasta
-from hf_lr_extras.esm.batches import Packer, TrainingSteps
 from hf_lr_extras.esm.data.cache import is_intact
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
+from hf_lr_extras.esm.pretraining.batches import Packer, TrainingSteps
 
 PREPARE = """import sys; from pathlib import Path
 from hf_lr_extras.esm.data.corpus import Source, prepare
@@ -54,10 +54,10 @@ def measure(count: int, suffix: str) -> list[object]:
         preparing, used = time.perf_counter() - start, os.times().user - used
 
         order = Order(split(corpus, None, None, 0.05)[0], 1024, 262_144, 0)
-        steps = TrainingSteps(order, Packer(1024, 32_768), 100)
+        steps = TrainingSteps(order, Packer(1024, 32_768))
         steps[0]
         start = time.perf_counter()
-        feeding = sum(steps[step]["tokens"] for step in range(1, 41)) / (time.perf_counter() - start)
+        feeding = sum(steps[step].tokens for step in range(1, 41)) / (time.perf_counter() - start)
         residues = corpus.lengths.sum(dtype=np.int64)
         corpus.path.unlink()
         del corpus, order, steps

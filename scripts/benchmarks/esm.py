@@ -20,9 +20,11 @@ import transformers
 from common import DEVICE, SAMPLE, hardware, interleaved, spread, table
 
 from hf_lr_extras.cli import main as command
-from hf_lr_extras.esm import alphabet, loading, read_fasta
-from hf_lr_extras.esm.model import linear
-from hf_lr_extras.esm.presets import PRESETS
+from hf_lr_extras.esm import read_fasta
+from hf_lr_extras.esm.model import loading
+from hf_lr_extras.esm.model.alphabets import CLS, EOS, ESM2
+from hf_lr_extras.esm.model.encoder import linear
+from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 GPU = DEVICE == "cuda"
 NEIGHBOURS, STOCK_BATCH, TOKENS_PER_STEP = (40, 16, 131_072) if GPU else (4, 8, 8192)
@@ -37,7 +39,7 @@ def choose(count: int) -> list[list[str]]:
 
 
 def encode(sequence: str) -> list[int]:
-    return [alphabet.CLS, *alphabet.IDS[list(sequence.encode())].tolist(), alphabet.EOS][:1024]
+    return [CLS, *map(ESM2.tokens.index, sequence), EOS][:1024]
 
 
 def ours(size: str, bf16: bool, groups: list[list[str]], extra: list[str]) -> float:
@@ -79,7 +81,7 @@ def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool) -> float:
         loading.build_tokenizer(), pad_to_multiple_of=8 if GPU else None
     )
     with torch.device(DEVICE):
-        model = transformers.EsmForMaskedLM(loading.preset_config(PRESETS[size]))
+        model = transformers.EsmForMaskedLM(loading.new_config(*PRESETS[size].shape))
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(
             folder,

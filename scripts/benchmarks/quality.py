@@ -15,14 +15,14 @@ import transformers
 from common import DEVICE, SAMPLE, hardware, table
 
 from hf_lr_extras import RAdam, get_scheduler
-from hf_lr_extras.esm.batches import Packer, TrainingSteps
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import Proteins, split
-from hf_lr_extras.esm.loading import preset_config
-from hf_lr_extras.esm.model import EsmForMaskedLM
-from hf_lr_extras.esm.presets import PRESETS
+from hf_lr_extras.esm.model.loading import new_config
+from hf_lr_extras.esm.pretraining.batches import Packer, TrainingSteps
+from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
+from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 VARIANTS = {
     "fp32": (torch.float32, RAdam),
@@ -39,10 +39,10 @@ def proteins(seed: int, cache: Path) -> Task:
     train, held_out = split(corpus, None, None, 0.1)
     orders = Order(train, 128, 1024, seed), Order(Proteins(corpus, held_out), 128, 1024, 0)
     steps = [TrainingSteps(order, Packer(128, 2048), 0) for order in orders]
-    model = EsmForMaskedLM.adopt(transformers.EsmForMaskedLM(preset_config(PRESETS["tiny"])))
+    model = EsmForMaskedLM.adopt(transformers.EsmForMaskedLM(new_config(*PRESETS["tiny"].shape)))
 
     def loss(step: int, validation: bool) -> torch.Tensor:
-        batch = steps[validation][step]["batches"][0].to(DEVICE)
+        batch = steps[validation][step].batches[0].to(DEVICE)
         return F.cross_entropy(model(packed=batch).float(), batch.labels)
 
     return model, loss

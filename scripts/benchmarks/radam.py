@@ -15,8 +15,8 @@ import transformers
 from common import DEVICE, hardware, interleaved, spread, table
 
 from hf_lr_extras import RAdam
-from hf_lr_extras.esm.loading import preset_config
-from hf_lr_extras.esm.presets import PRESETS
+from hf_lr_extras.esm.model.loading import new_config
+from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 SETTINGS = {"lr": 4e-4, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0.01}
 CLIP = ("ours, with clipping", "clip_grad_norm_ + fused AdamW")
@@ -28,7 +28,7 @@ def shapes(name: str) -> list[torch.Size]:
     if name == "embedding":
         return [torch.Size((65_536, 1024))]
     with torch.device("meta"):
-        return [p.shape for p in transformers.EsmForMaskedLM(preset_config(PRESETS[name])).parameters()]
+        return [p.shape for p in transformers.EsmForMaskedLM(new_config(*PRESETS[name].shape)).parameters()]
 
 
 def contenders(dtype: torch.dtype) -> dict[str, Callable[..., torch.optim.Optimizer]]:

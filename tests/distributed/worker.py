@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from hf_lr_extras import RAdam, get_scheduler
-from hf_lr_extras.esm.model import EsmForMaskedLM
-from hf_lr_extras.radam import formats
+from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
+from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.trainer.engines import leave_together
 from tests.esm.test_model import packed_batch, random_model
 from tests.helpers import Stream, examples, make_trainer, random_masks, same_weights, tiny_model
@@ -107,7 +107,7 @@ def fully_shard_job(folder):
 
     def train(model, optimizer, steps):
         for _ in range(steps):
-            F.cross_entropy(model(packed=batch).float(), batch.labels).backward()
+            F.cross_entropy(model(packed=batch.packed).float(), batch.labels).backward()
             norm = optimizer.clip_next_step(0.5)
             optimizer.step()
             optimizer.zero_grad()

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from hf_lr_extras.esm import alphabet
-from hf_lr_extras.esm.batches import EvaluationSteps, Packer, TrainingSteps
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import Proteins
-from hf_lr_extras.esm.metrics import no_context_perplexity
+from hf_lr_extras.esm.model.alphabets import CLS, EOS, ESM2
+from hf_lr_extras.esm.pretraining.batches import EvaluationSteps, Packer, TrainingSteps
+from hf_lr_extras.esm.pretraining.masking import IGNORED, no_context_perplexity
 from tests.helpers import SAMPLE
 
 
@@ -23,16 +23,18 @@ def proteins(tmp_path_factory):
 
 def steps(proteins, tokens_per_step=20_000, max_length=512, tokens_per_batch=4096, rank=0, ranks=1, seed=0):
     order = Order(proteins, max_length, tokens_per_step, seed)
-    return TrainingSteps(order, Packer(max_length, tokens_per_batch, rank, ranks), 10**9)
+    return TrainingSteps(order, Packer(max_length, tokens_per_batch, rank, ranks))
 
 
 def rows(*parts):
     """Each protein of some steps as (tokens shown, true tokens)."""
     found = []
-    for batch in (batch for part in parts for batch in part["batches"]):
-        true, real = batch.input_ids.clone(), batch.labels != alphabet.IGNORED
-        true[batch.targets[real]] = batch.labels[real]
-        columns = ([tuple(row.tolist()) for row in ids.split(batch.lengths)] for ids in (batch.input_ids, true))
+    for batch in (batch for part in parts for batch in part.batches):
+        true, real = batch.packed.input_ids.clone(), batch.labels != IGNORED
+        true[batch.packed.rows[real]] = batch.labels[real]
+        columns = (
+            [tuple(row.tolist()) for row in ids.split(batch.packed.lengths)] for ids in (batch.packed.input_ids, true)
+        )
         found += zip(*columns, strict=True)
     return sorted(found)
 
@@ -42,9 +44,9 @@ def test_a_step_is_the_same_however_it_is_split_and_ranks_get_even_shares(protei
     whole = steps(proteins, tokens_per_batch=10**6)[7]
     parts = [steps(proteins, tokens_per_batch=tokens_per_batch, rank=rank, ranks=ranks)[7] for rank in range(ranks)]
     assert rows(*parts) == rows(whole) != rows(steps(proteins, seed=1)[7])
-    assert len({(len(part["batches"]), part["tokens"], part["targets"]) for part in parts}) == 1
-    sizes = [[len(batch.input_ids) for batch in part["batches"]] for part in parts]
-    assert max(map(max, sizes)) <= tokens_per_batch and sum(map(sum, sizes)) == whole["tokens"]
+    assert len({(len(part.batches), part.tokens, part.targets) for part in parts}) == 1
+    sizes = [[len(batch.packed.input_ids) for batch in part.batches] for part in parts]
+    assert max(map(max, sizes)) <= tokens_per_batch and sum(map(sum, sizes)) == whole.tokens
     assert max(map(sum, sizes)) - min(map(sum, sizes)) <= 512
 
 
@@ -55,7 +57,7 @@ def test_each_epoch_has_every_protein_once_in_a_new_order_and_any_step_is_found_
     assert sorted(first) == sorted(second) == list(range(4000)) and first != second
     assert all(abs(order.tokens[step].sum() - 20_000) < 512 for step in drawn)
     assert steps(proteins).order.draw(100, None).tolist() == drawn[100].tolist()
-    assert abs(steps(proteins)[999_999_999]["tokens"] - 20_000) < 512
+    assert abs(steps(proteins)[999_999_999].tokens - 20_000) < 512
 
 
 def test_a_cluster_is_drawn_before_a_member(proteins):
@@ -66,20 +68,20 @@ def test_a_cluster_is_drawn_before_a_member(proteins):
 
 def test_the_shares_of_the_masking(proteins):
     step = steps(proteins, tokens_per_step=2_000_000, tokens_per_batch=10**7)[0]
-    [batch] = step["batches"]
-    real = batch.labels != alphabet.IGNORED
-    shown, true = batch.input_ids[batch.targets[real]], batch.labels[real]
-    ends = (batch.input_ids == alphabet.CLS) | (batch.input_ids == alphabet.EOS)
-    assert len(true) == step["targets"] == pytest.approx(0.15 * (~ends).sum().item(), rel=0.006)
-    assert (shown == alphabet.MASK).float().mean() == pytest.approx(0.8, abs=0.003)
+    [batch] = step.batches
+    real = batch.labels != IGNORED
+    shown, true = batch.packed.input_ids[batch.packed.rows[real]], batch.labels[real]
+    ends = (batch.packed.input_ids == CLS) | (batch.packed.input_ids == EOS)
+    assert len(true) == step.targets == pytest.approx(0.15 * (~ends).sum().item(), rel=0.006)
+    assert (shown == ESM2.mask).float().mean() == pytest.approx(0.8, abs=0.003)
     assert (shown == true).float().mean() == pytest.approx(0.1 + 0.1 / 20, abs=0.002)
-    assert set(shown[shown != true].tolist()) == {*range(4, 24), alphabet.MASK}
-    assert true.min() >= 4 and (batch.input_ids == alphabet.MASK).sum() == (shown == alphabet.MASK).sum()
+    assert set(shown[shown != true].tolist()) == {*range(4, 24), ESM2.mask}
+    assert true.min() >= 4 and (batch.packed.input_ids == ESM2.mask).sum() == (shown == ESM2.mask).sum()
 
 
 def test_crops_cover_every_window_and_mark_only_real_ends(proteins):
     index = int(np.flatnonzero(proteins.corpus.lengths == 50)[0])
-    full = (alphabet.CLS, *alphabet.IDS[proteins.corpus.sequence(index)].tolist(), alphabet.EOS)
+    full = (CLS, *ESM2.encode(proteins.corpus.sequence(index), np.arange(50)).tolist(), EOS)
     step = steps(Proteins(proteins.corpus, np.array([index])), max_length=32)[0]
     assert {true for _, true in rows(step)} == {full[start : start + 32] for start in range(21)}
 
@@ -96,4 +98,4 @@ def test_perplexity_without_context_for_twenty_equally_common_residues(tmp_path)
     # A residue that is shown is the true one in 0.105 of 0.2 cases, and each other one in 0.005.
     entropy = 0.8 * math.log(20) - 0.105 * math.log(0.105 / 0.2) - 0.095 * math.log(0.005 / 0.2)
     corpus = prepare(Source((tmp_path / "a.fasta",)), tmp_path)
-    assert no_context_perplexity(corpus) == pytest.approx(math.exp(entropy), rel=1e-12)
+    assert no_context_perplexity(ESM2, corpus) == pytest.approx(math.exp(entropy), rel=1e-12)

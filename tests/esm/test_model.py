@@ -8,15 +8,18 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from hf_lr_extras.esm import alphabet, batches, loading
-from hf_lr_extras.esm.model import EsmForMaskedLM, packs_exactly
-from hf_lr_extras.esm.presets import PRESETS, Preset
+from hf_lr_extras.esm.model import alphabets, loading
+from hf_lr_extras.esm.model.alphabets import ESM2
+from hf_lr_extras.esm.model.encoder import packs_exactly
+from hf_lr_extras.esm.pretraining.masking import mask
+from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
+from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 RELEASED = "facebook/esm2_t6_8M_UR50D"
 
 
 def random_model(**changes):
-    config = loading.preset_config(Preset(3, 64, 4))
+    config = loading.new_config(3, 64, 4)
     config.update(changes)
     model = loading.build_model(config, None, 0)
     for p in model.parameters():  # Biases and norms too, and large enough for attention to matter.
@@ -30,24 +33,24 @@ def released_model():
 
 def packed_batch(lengths=(70, 3, 131, 2, 33, 64)):
     random = np.random.RandomState(0)
-    ids = np.concatenate([[alphabet.CLS, *random.randint(4, 24, length - 2), alphabet.EOS] for length in lengths])
-    return batches.pack(ids, np.array(lengths), np.where(ids < 4, 1, random.random_sample(len(ids)) / 0.15))
+    ids = np.concatenate([[alphabets.CLS, *random.randint(4, 24, length - 2), alphabets.EOS] for length in lengths])
+    return mask(ESM2, ids, np.array(lengths), np.where(ids < 4, 1, random.random_sample(len(ids)) / 0.15))
 
 
 def stock_results(model, batch):
-    labels = torch.full_like(batch.input_ids, -100).index_put((batch.targets,), batch.labels)
+    labels = torch.full_like(batch.packed.input_ids, -100).index_put((batch.packed.rows,), batch.labels)
     ids, labels = (
-        torch.nn.utils.rnn.pad_sequence(x.split(batch.lengths), True, value)
-        for x, value in ((batch.input_ids, alphabet.PAD), (labels, -100))
+        torch.nn.utils.rnn.pad_sequence(x.split(batch.packed.lengths), True, value)
+        for x, value in ((batch.packed.input_ids, alphabets.PAD), (labels, -100))
     )
-    output = model.train()(ids, attention_mask=ids != alphabet.PAD, labels=labels)
+    output = model.train()(ids, attention_mask=ids != alphabets.PAD, labels=labels)
     output.loss.backward()
     return output.logits[labels != -100], output.loss, {name: p.grad for name, p in model.named_parameters()}
 
 
 def packed_results(model, batch, autocast=False):
     with torch.autocast(batch.labels.device.type, torch.bfloat16, enabled=autocast):
-        logits = model.train()(packed=batch).float()
+        logits = model.train()(packed=batch.packed).float()
     loss = F.cross_entropy(logits, batch.labels)
     loss.backward()
     return logits[batch.labels != -100], loss, {name: p.grad for name, p in model.named_parameters()}
@@ -97,9 +100,9 @@ def test_an_esm1b_style_model_runs_on_the_stock_pass():
 
 def test_a_proteins_logits_are_the_same_alone_and_packed():
     model, batch = EsmForMaskedLM.adopt(random_model()), packed_batch()
-    count = batch.target_counts[0]
-    alone = model(batch.input_ids[None, :70]).logits[0, batch.targets[:count]]
-    torch.testing.assert_close(model(packed=batch)[:count], alone, rtol=1e-5, atol=1e-5)
+    count = batch.packed.row_counts[0]
+    alone = model(batch.packed.input_ids[None, :70]).logits[0, batch.packed.rows[:count]]
+    torch.testing.assert_close(model(packed=batch.packed)[:count], alone, rtol=1e-5, atol=1e-5)
 
 
 def test_layers_are_called_as_modules_and_a_batch_without_targets_reaches_every_weight():
@@ -107,7 +110,7 @@ def test_layers_are_called_as_modules_and_a_batch_without_targets_reaches_every_
     for layer in model.esm.encoder.layer:
         layer.register_forward_pre_hook(lambda module, args: calls.append(module))
     batch = packed_batch([2])
-    F.cross_entropy(model(packed=batch), batch.labels, reduction="sum").backward()
+    F.cross_entropy(model(packed=batch.packed), batch.labels, reduction="sum").backward()
     assert calls == list(model.esm.encoder.layer)
     assert all(p.grad.abs().max() == 0 for p in model.parameters() if p.requires_grad)
 
@@ -125,7 +128,7 @@ def test_casting_to_bf16_keeps_the_stored_rotary_frequencies():
 @pytest.mark.hub
 def test_the_8m_preset_and_the_tokenizer_are_the_released_ones():
     ours, theirs = (
-        loading.preset_config(PRESETS["8M"]).to_dict(),
+        loading.new_config(*PRESETS["8M"].shape).to_dict(),
         transformers.AutoConfig.from_pretrained(RELEASED).to_dict(),
     )
     unused = {"_name_or_path", "architectures", "dtype", "hidden_act", "classifier_dropout"}

@@ -2,7 +2,10 @@
 
 import math
 import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,8 +17,7 @@ import transformers
 from filelock import FileLock
 
 from hf_lr_extras.cli import main
-from hf_lr_extras.esm.loading import preset_config
-from hf_lr_extras.esm.presets import Preset
+from hf_lr_extras.esm.model.loading import new_config
 from tests.helpers import SAMPLE, pretrain_flags, read_json, saved_weights, write_fasta
 
 
@@ -124,7 +126,7 @@ def test_a_folder_in_use_or_with_another_model_is_refused(run, tmp_path):
 
 
 def test_a_save_is_made_when_the_last_is_too_old(run, monkeypatch):
-    monkeypatch.setattr("hf_lr_extras.esm.trainer.EsmTrainer.seconds_between_saves", 0)
+    monkeypatch.setattr("hf_lr_extras.esm.pretraining.trainer.EsmTrainer.seconds_between_saves", 0)
     assert {path.name[-1] for path in run(max_steps=3).glob("checkpoint-*")} == set("123")
 
 
@@ -174,6 +176,9 @@ def test_the_released_model_scores_about_eleven(run, device):
         ),
         ({"resume_from_checkpoint": True}, "No valid checkpoint found"),
         ({"seed": -1}, "seed is -1"),
+        ({"max_steps": 0}, "max_steps comes to 0"),
+        ({"bf16": "perhaps"}, "bf16 is 'perhaps'"),
+        ({"label_smoothing_factor": 0.1}, "does not apply"),
         ({"cache_dir": __file__}, "cache_dir: cannot write"),
         ({"save_strategy": "best"}, "metric_for_best_model"),
         ({"metric_for_best_model": "ppl"}, "unknown metric_for_best_model 'ppl'"),
@@ -186,11 +191,14 @@ def test_bad_input_is_a_plain_message(run, flags, message):
         run(**flags)
 
 
-def test_help_puts_our_flags_first(capsys):
-    with pytest.raises(SystemExit):
-        main(["pretrain", "--help"])
-    text = capsys.readouterr().out
-    assert text.index("example:") < text.index("--cluster_file") < text.index("--adam_beta1")
+def test_help_is_two_screens_and_the_rest_that_applies_is_behind_an_option(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    main(["pretrain", "--help"])
+    short = capsys.readouterr().out
+    main(["pretrain", "--help_all"])
+    full = capsys.readouterr().out
+    assert "--cluster_file" in short and "--adam_beta1" not in short and len(short.splitlines()) < 90
+    assert "--adam_beta1" in full and "--per_device" not in full and "--label_smoothing_factor" not in full
 
 
 def test_a_branch_needs_its_own_folder_and_then_continues_from_its_own_checkpoints(run, caplog):
@@ -354,7 +362,7 @@ def test_a_short_run_has_its_losses_in_the_plot(run, flags):
 
 @pytest.mark.parametrize("weights", [None, b"damaged", "headless"])
 def test_weights_that_are_absent_damaged_or_incomplete_are_a_plain_error(run, tmp_path, weights):
-    model = transformers.EsmForMaskedLM(preset_config(Preset(1, 8, 2)))
+    model = transformers.EsmForMaskedLM(new_config(1, 8, 2))
     (model.esm if weights == "headless" else model.config).save_pretrained(tmp_path / "model")
     if isinstance(weights, bytes):
         (tmp_path / "model" / "model.safetensors").write_bytes(weights)
@@ -367,3 +375,36 @@ def test_running_out_of_memory_is_not_an_input_error(run, monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "_move_model_to_device", mock.Mock(side_effect=error))
     with pytest.raises(RuntimeError, match="allocate memory"):
         run()
+
+
+def test_a_repeated_train_file_adds_to_the_data(run, tmp_path, caplog):
+    write_fasta(tmp_path / "more.fasta", 7, seed=1)
+    run(
+        "out",
+        "--train_file",
+        str(tmp_path / "more.fasta"),
+        "--no-dataloader-pin-memory",
+        validation_share=0,
+        max_steps=1,
+    )
+    assert "on 67 proteins" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--max_steps=1e19", "max_steps comes to 1e.19"),
+        ("--max_steps=1e30 tokens", "max_steps comes to"),
+        ("--max_length=1e10", "max_length is 1e10, .* less than"),
+        ("--seed=4294967296", "seed is 4294967296"),
+        ("--tokens_per_step=5B", "tokens_per_step is 5B, .* less than"),
+        ("--lr_groups=" + "[" * 1000, "nested deeper"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_flags_past_their_limits_are_refused_before_torch_is_imported(flag, message):
+    code = "import sys; sys.modules['torch'] = None; from hf_lr_extras.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "pretrain", "--train_file=a", flag], capture_output=True, text=True
+    )
+    assert re.match(f"Error: .*{message}", done.stderr)

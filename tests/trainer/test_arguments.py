@@ -3,14 +3,16 @@ import json
 import pickle
 import subprocess
 import sys
+from fractions import Fraction
 
 import pytest
 import transformers
 from transformers import HfArgumentParser
 
-from hf_lr_extras import ArgumentsMixin, TrainingArguments
-from hf_lr_extras.schedules import Run
-from hf_lr_extras.trainer.recipe import STOCK_DEFAULTS
+from hf_lr_extras import ArgumentsMixin, Trainer, TrainingArguments
+from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
+from hf_lr_extras.plan.flags import STOCK_DEFAULTS
+from tests.helpers import examples, make_trainer, tiny_model
 
 OURS = {"optim": "radam", "lr_scheduler_type": "esm2", "learning_rate": 4e-4, "max_steps": 100_000}
 KWARGS = {"warmup_steps": 2000, "min_lr": 1e-5}
@@ -22,7 +24,7 @@ def arguments(**flags):
 
 
 def resolved(args):
-    return str(args.recipe().resolve(Run(args.learning_rate, args.max_steps)))
+    return str(args.plan().curve())
 
 
 def test_python_command_line_json_and_yaml_agree(tmp_path):
@@ -63,6 +65,8 @@ def esm2(**settings):
     ("flags", "message"),
     [
         ({"optim": "radan"}, "unknown optim 'radan'. Did you mean 'radam'"),
+        ({"optim": "best"}, "Valid: adafactor, .* radam, radam_8bit, "),
+        ({"max_steps": "1M tokens"}, "max_steps is '1M tokens', which needs tokens_per_step"),
         ({"lr_scheduler_type": "esm"}, "unknown lr_scheduler_type 'esm'. Did you mean 'esm2'"),
         ({"learning_rate": "fast"}, "learning_rate: 'fast' is not a finite number"),
         ({"learning_rate": -1}, "learning_rate is -1"),
@@ -100,26 +104,51 @@ def test_an_empty_config_file_or_a_duplicate_key(tmp_path, text, message):
 @pytest.mark.parametrize(("flags", "rate"), [({}, 1e-6), ({"learning_rate": 3e-4}, 3e-4)])
 def test_saprots_switch_keeps_the_optimizers_rate(flags, rate):
     args = arguments(**flags, **esm2(on_use=False, init_lr=1e-6, max_lr=4e-4, last_epoch=-1, verbose=False))
-    schedule = args.recipe().resolve(Run(args.learning_rate, 100))
+    schedule = args.plan().curve()
     assert [schedule(step) for step in (0, 50, 100)] == [rate] * 3
 
 
-@pytest.mark.parametrize(
+copies = pytest.mark.parametrize(
     "copy",
     [
+        lambda args: args,
         lambda args: pickle.loads(pickle.dumps(args)),
         dataclasses.replace,
-        lambda args: HfArgumentParser(TrainingArguments).parse_dict(json.loads(args.to_json_string()), True)[0],
+        lambda args: HfArgumentParser(type(args)).parse_dict(json.loads(args.to_json_string()), True)[0],
     ],
+    ids=["itself", "pickle", "replace", "json"],
 )
+
+
+@copies
+@pytest.mark.parametrize(("length", "steps"), [("2 epochs", [10, 4]), ("1k tokens", [7, 7]), ("3", [3, 3])])
+def test_a_length_keeps_its_unit_after_a_run_and_in_a_copy(tmp_path, copy, length, steps):
+    first = make_trainer(tmp_path, max_steps=length, tokens_per_step=150)
+    assert first.train().global_step == first.args.max_steps == steps[0]
+    second = Trainer(tiny_model(), copy(first.args), train_dataset=examples(8))
+    assert second.train().global_step == steps[1]
+
+
+@copies
+def test_pretraining_arguments_keep_their_meaning_in_a_copy(copy):
+    args = PretrainArguments(train_file=["a"], max_steps="2 epochs", save_strategy="epoch", torch_compile=True)
+    args.show(args.plan().sized(Fraction(15, 2)))
+    assert (args.max_steps, args.save_steps, args.learning_rate) == (15, 8, 2e-3)
+    args = copy(args)
+    args.model_size = "8M"
+    args.show(args.plan().sized(Fraction(20)))
+    assert (args.max_steps, args.save_steps, args.learning_rate, args.compile_layers) == (40, 20, 4e-4, True)
+
+
+@copies
 def test_a_copy_knows_which_flags_were_given(copy):
     args = copy(arguments(optim="radam", max_steps=100_000, **esm2(peak_lr=4e-4, **KWARGS)))
     assert (args.optim, resolved(args)) == ("radam", CLEAN)
     args.lr_scheduler_kwargs = {"peak_lr": 1e-3}
-    assert args.recipe().flags.learning_rate == 1e-3
+    assert args.plan().flags.learning_rate == 1e-3
     args.learning_rate = 4e-4
     with pytest.raises(ValueError, match="give only one"):
-        args.recipe()
+        args.plan()
 
 
 def test_the_setters_know_our_names():
@@ -127,7 +156,7 @@ def test_the_setters_know_our_names():
         arguments().set_optimizer("radam", learning_rate=4e-4, beta2=0.98).set_lr_scheduler("esm2", max_steps=100_000)
     )
     args.lr_scheduler_kwargs = KWARGS
-    assert (args.recipe().optimizer_settings["betas"], resolved(args)) == ((0.9, 0.98), CLEAN)
+    assert (args.plan().optimizer.settings["betas"], resolved(args)) == ((0.9, 0.98), CLEAN)
     for setter, typo in ((args.set_optimizer, "radan"), (args.set_lr_scheduler, "esm")):
         with pytest.raises(ValueError, match="Did you mean"):
             setter(typo)
@@ -135,7 +164,7 @@ def test_the_setters_know_our_names():
 
 def test_help_lists_our_names():
     text = HfArgumentParser(TrainingArguments).format_help()
-    assert "radam_8bit" in text and "tanh_restarts" in text and "flags_not_given" not in text
+    assert "radam_8bit" in text and "tanh_restarts" in text and "written_flags" not in text
 
 
 def test_a_mixin_listed_last_is_refused():
@@ -153,7 +182,7 @@ watched = (transformers.Trainer, transformers.TrainingArguments, torch.optim.Opt
            trainer_utils.SchedulerType, training_args.OptimizerNames, transformers.EsmForMaskedLM)
 before = [dict(vars(thing)) for thing in watched]
 from hf_lr_extras import *
-import hf_lr_extras.esm.pretrain
+import hf_lr_extras.esm.pretraining.run
 assert before == [dict(vars(thing)) for thing in watched]
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

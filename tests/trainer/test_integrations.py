@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from hf_lr_extras import ArgumentsMixin, RAdam, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerMixin
-from hf_lr_extras.esm.loading import build_tokenizer
+from hf_lr_extras.esm.model.loading import build_tokenizer
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer import engines
 from tests.helpers import Stream, examples, make_trainer, same_weights, tiny_model
@@ -123,12 +123,16 @@ def deepspeed(**config):
         ({"optim": "radam"}, deepspeed(optimizer={}), "'optimizer' section would override"),
         ({"lr_scheduler_type": "esm2"}, deepspeed(scheduler={}), "'scheduler' section would override"),
         ({"optim": "radam_8bit"}, deepspeed(), "cannot be sharded"),
-        ({"optim": "radam_8bit"}, SimpleNamespace(distributed_type="FSDP", fsdp_plugin=True), "cannot be sharded"),
+        (
+            {"optim": "radam_8bit"},
+            SimpleNamespace(distributed_type="FSDP", fsdp_plugin=SimpleNamespace(fsdp_version=1)),
+            "cannot be sharded",
+        ),
     ],
 )
 def test_an_engine_that_would_ignore_the_flags_is_refused(flags, state, message):
     with pytest.raises(ValueError, match=message):
-        engines.check_engine(arguments(**flags).recipe(), state)
+        engines.check_engine(arguments(**flags).plan(), state)
 
 
 def test_fsdp_that_would_silently_be_ddp_is_refused(tmp_path, monkeypatch):

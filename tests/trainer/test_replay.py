@@ -11,7 +11,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from transformers.trainer_callback import ExportableState
 
-from hf_lr_extras.esm.loading import build_tokenizer
+from hf_lr_extras.esm.model.loading import build_tokenizer
 from tests.helpers import Stream, examples, make_trainer, random_masks, same_weights, tiny_model
 
 MODULE_GENERATOR = random.Random()

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +9,7 @@ from typing import IO, Any
 from filelock import FileLock
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from hf_lr_extras.files import write_whole
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 
@@ -60,17 +60,9 @@ def cached(cache_dir: Path, key: Any, suffix: str, write: Callable[[io.RawIOBase
             if path.exists():
                 logger.warning("%s is damaged, and is prepared again.", path)
                 path.unlink()
-            unfinished = path.with_suffix(".unfinished")
-            try:
-                with unfinished.open("wb") as file:
-                    summing = _Summing(file)
-                    write(summing)
-                    file.write(summing.checksum.digest())
-                    file.flush()
-                    os.fsync(file.fileno())
-                unfinished.replace(path)
-            finally:
-                unfinished.unlink(missing_ok=True)
+            with write_whole(path) as file:
+                write(summing := _Summing(file))
+                file.write(summing.checksum.digest())
     except OSError as error:  # The readers turn their own failures into InputError.
         raise InputError(f"cache_dir: cannot write to {cache_dir}: {error.strerror or error}") from None
     return path

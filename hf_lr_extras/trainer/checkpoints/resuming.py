@@ -1,7 +1,7 @@
 """Resuming exactly: which checkpoint, what the stock loading loses, and the settings given now over the saved ones."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,13 @@ from transformers import EarlyStoppingCallback, PreTrainedModel, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from hf_lr_extras.log import logger
+from hf_lr_extras.optim import groups, registry
 from hf_lr_extras.scheduler import Scheduler
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer import groups
 from hf_lr_extras.trainer.checkpoints import store
 
-# Other keys of a group are left as saved, because some optimizers keep running state there.
-_SETTINGS = (
-    *("initial_lr", "betas", "eps", "weight_decay", "momentum"),
-    *("decoupled_weight_decay", "degenerated_to_sgd", groups.KEY),
-)
-_ADAM_STATE = {"adam", "radam", "adamw_torch", "adamw_torch_fused"}
+# Of an optimizer that is not registered, other keys stay as saved, because some keep running state there.
+_SETTINGS = {"initial_lr", "betas", "eps", "weight_decay", "momentum", groups.KEY}
 
 
 def defect_anywhere(folder: Path) -> str | None:
@@ -139,10 +135,7 @@ def check_continues(folder: Path, optim: str, grouping: str | None) -> None:
     """Refuse a checkpoint whose optimizer state would be misread."""
     saved = store.read_manifest(folder)
     old = saved.get("optim", optim)
-    readable = (
-        _ADAM_STATE | {"radam_8bit"} if optim.startswith("radam") else _ADAM_STATE if optim in _ADAM_STATE else {optim}
-    )
-    if old not in readable:
+    if not registry.can_continue(optim, old):
         raise InputError(f"{folder} holds the state of {old}, which {optim} cannot continue")
     if grouping and saved.get("grouping") not in (None, grouping):
         raise InputError(
@@ -155,8 +148,11 @@ def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
 
 
-def restore_settings(optimizer: Optimizer, settings: list[dict[str, Any]], scheduler: Any) -> None:
-    """Put the settings from before a load back in place of the saved ones."""
+def restore_settings(
+    optimizer: Optimizer, settings: list[dict[str, Any]], scheduler: Any, known: Iterable[str]
+) -> None:
+    """Put the settings from before a load back in place of the saved ones. ``known`` names more of them."""
+    names = _SETTINGS | set(known) - {"lr"}
     for group, now in zip(optimizer.param_groups, settings, strict=True):
         old_peak, new_peak = group.get("initial_lr"), now.get("initial_lr")
         if not isinstance(scheduler, Scheduler) and old_peak and new_peak is not None and old_peak != new_peak:
@@ -164,6 +160,6 @@ def restore_settings(optimizer: Optimizer, settings: list[dict[str, Any]], sched
             rate = group["lr"] * new_peak / old_peak
             logger.warning("Resuming with the rate %g; it would have been %g.", rate, group["lr"])
             group["lr"] = rate
-        group.update({key: value for key, value in now.items() if key in _SETTINGS or key not in group})
+        group.update({key: value for key, value in now.items() if key in names or key not in group})
     if isinstance(scheduler, Scheduler):
         scheduler.apply()

@@ -43,7 +43,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def earlier_run(folder: Path) -> dict[str, Any]:
     """The manifest, or for a checkpoint of the stock Trainer, what is known without one."""
     state = read_json(folder / TRAINER_STATE)
-    return read_manifest(folder) or {"position": state["global_step"], "warmup_basis": state["max_steps"]}
+    return read_manifest(folder) or {"position": state["global_step"], "flags": {"max_steps": state["max_steps"]}}
 
 
 def _checksum(file: Path) -> str:

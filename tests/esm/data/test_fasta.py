@@ -3,13 +3,15 @@ import gzip
 import logging
 import lzma
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from xopen import xopen
 
-from hf_lr_extras.esm import alphabet, read_fasta
+from hf_lr_extras.esm import read_fasta
 from hf_lr_extras.esm.data import fasta
+from hf_lr_extras.esm.model.alphabets import ESM2
 from tests.helpers import SAMPLE
 
 CLEAN = b">one first protein\nMKTAYIAK\nQRQISFVK\n>two\nMEEPQSDW\n"
@@ -57,7 +59,12 @@ def test_zstd_and_mmseqs_a3m(tmp_path, read):
 
 def test_rare_letters_and_token_ids(read):
     assert read(b">a\nMJJK*T**\n>b\nBZUOX") == [("a", "MXXKXTX"), ("b", "BZUOX")]
-    assert alphabet.IDS[list(read(b">a\nmkta")[0][1].encode())].tolist() == [20, 15, 11, 5]
+    assert ESM2.encode(np.frombuffer(read(b">a\nmkta")[0][1].encode(), np.uint8), np.arange(4)).tolist() == [
+        20,
+        15,
+        11,
+        5,
+    ]
 
 
 def test_what_is_skipped_is_counted(read, caplog):

@@ -1,0 +1,12 @@
+from .optim.adam import RAdam as RAdam
+from .optim.registry import register_optimizer as register_optimizer
+from .scheduler import get_scheduler as get_scheduler
+from .schedules import Length as Length
+from .schedules import Schedule as Schedule
+from .schedules import register_schedule as register_schedule
+from .trainer.arguments import ArgumentsMixin as ArgumentsMixin
+from .trainer.arguments import Seq2SeqTrainingArguments as Seq2SeqTrainingArguments
+from .trainer.arguments import TrainingArguments as TrainingArguments
+from .trainer.trainer import Seq2SeqTrainer as Seq2SeqTrainer
+from .trainer.trainer import Trainer as Trainer
+from .trainer.trainer import TrainerMixin as TrainerMixin

@@ -1,0 +1,133 @@
+"""The curves that a set of training flags will give, worked out without a model or data."""
+
+import difflib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_lr_extras.esm.pretraining import presets
+from hf_lr_extras.optim.registry import OPTIMIZERS
+from hf_lr_extras.plan import advice
+from hf_lr_extras.plan.flags import Flags
+from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.schedules import SCHEDULES
+from hf_lr_extras.schedules.plot import Curve, Scaled
+from hf_lr_extras.schedules.spellings import SPELLINGS
+from hf_lr_extras.settings import InputError, number, overridden, read_mapping, unknown
+from hf_lr_extras.trainer.checkpoints import store
+
+FLAGS = (*Flags.model_fields, "steps_per_epoch", "model_size")
+_SEQUENCE_FILE = re.compile(r"\.(fasta|faa?|fas|a[23]m)\b", re.IGNORECASE)
+
+
+class SavedFlags(NamedTuple):
+    flags: dict[str, Any]
+    manifest: dict[str, Any] | None = None
+
+
+@dataclass
+class Drawing:
+    title: str
+    steps: int
+    curves: dict[str, Curve]
+    """The main curve first."""
+    outline: list[tuple[int, str]]
+    position: int | None
+    notes: list[str]
+
+
+def read_saved_flags(path: str) -> SavedFlags:
+    """A config file, an ``optimizer_config`` file, a checkpoint, or an output folder for its newest checkpoint."""
+    if Path(path).is_dir():
+        for folder in (Path(path), *store.newest_first(Path(path))):
+            if not (folder / store.UNFINISHED).exists() and (manifest := store.read_manifest(folder)):
+                return SavedFlags(manifest["flags"], manifest)
+        raise InputError(f"{path} holds no checkpoint saved by hf-lr-extras; for a stock one, give its flags")
+    flags = read_mapping(path)
+    if flags.keys() & OPTIMIZERS.keys():
+        return SavedFlags({"optimizer_config": flags})
+    if not (flags.keys() & set(FLAGS) or _for_pretraining(flags)):
+        raise InputError(
+            f"{path} has no flag that bears on the rate, and no optimizer ({', '.join(OPTIMIZERS)}), at its top "
+            f"level; there it has {', '.join(flags)}"
+        )
+    return SavedFlags(flags)
+
+
+def _for_pretraining(flags: dict[str, Any]) -> bool:
+    """Whether these are flags of ``hf-lr-extras pretrain``, which has defaults of its own."""
+    own = flags.keys() & {"model_size", "cluster_file", "validation_share", "tokens_per_batch", "sequence_column"}
+    return bool(own or _SEQUENCE_FILE.search(str(flags.get("train_file"))))
+
+
+def _unused(flags: dict[str, Any]) -> list[str]:
+    """The flags that do not bear on the rate. Those that were meant to are errors."""
+    unused = sorted(flags.keys() - set(FLAGS))
+    settings = {name for kind in SCHEDULES.values() for name in kind.model_fields}.union(*SPELLINGS.values())
+    for name in unused:
+        if name in settings:
+            raise InputError(f"{name} is not a flag but a schedule's setting; put it in lr_scheduler_kwargs")
+        if name in ("warmup_ratio", "lr", "scheduler") or difflib.get_close_matches(name, FLAGS, cutoff=0.85):
+            raise unknown("flag", name, FLAGS)
+    return unused
+
+
+def drawing(
+    saved: SavedFlags, typed: dict[str, Any], label: str | None = None, defaults_of: str | None = None
+) -> Drawing:
+    flags, manifest = saved.flags | typed, saved.manifest or {}
+    unused, pretraining = _unused(flags), defaults_of == "pretrain" if defaults_of else _for_pretraining(flags)
+    # A checkpoint's max_steps is only how long that run came to be. For the Trainer, a given one beats epochs.
+    if pretraining or manifest:
+        flags = overridden(saved.flags, typed, presets.ALTERNATIVES)
+    plan = (presets.plan_pretraining if pretraining else Plan.read)(flags, manifest.get("defaults", {}))
+    per_epoch = flags.get("steps_per_epoch") and number(flags["steps_per_epoch"])
+    plan = plan.sized(Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch, manifest)
+    if plan.run.steps is None and "num_train_epochs" in flags:
+        raise InputError("num_train_epochs needs --steps_per_epoch, since preview reads no data")
+    plan.check_length()
+
+    name, notes = " ".join(filter(None, [label, plan.flags.lr_scheduler_type])), []
+    curve = plan.curve() if plan.schedule else _stock_curve(plan)
+    title = " ".join(filter(None, [label, str(curve)])) if plan.schedule else name
+    last_stage_start, _ = plan.outline()[-1]
+    steps = plan.run.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
+    if plan.run.steps is None:
+        notes.append(f"No --max_steps is given, so {steps:,} steps are drawn.")
+    if unused and not manifest:  # Such flags may be those of any program.
+        owner, other = ("hf-lr-extras pretrain", "trainer") if pretraining else ("TrainingArguments", "pretrain")
+        notes.append(f"Not used for the curve: {', '.join(unused)}.")
+        notes.append(f"Flags that are not given have the defaults of {owner}; otherwise, add --defaults {other}.")
+    if (decay := plan.flags.layerwise_lr_decay) != 1:
+        notes.append(f"This is the top layer's rate; each layer below gets {decay} of the one above.")
+
+    curves: dict[str, Curve] = {name: curve}
+    for rule, own in zip(plan.rules, plan.rule_curves(), strict=True):
+        curves[f"{name} for {rule.pattern}"] = own or Scaled(curve, _constant(rule.multiplier))
+    kind, settings, _ = plan.optimizer
+    if kind and (share := kind.own_warmup):
+        curves[f"{name} x {kind.own_warmup_label}"] = Scaled(curve, lambda step: share(settings, step + 1))
+    return Drawing(title, steps, curves, plan.outline(), manifest.get("position"), notes + advice.cautions(plan, steps))
+
+
+def _constant(value: float) -> Callable[[int], float]:
+    return lambda step: value
+
+
+def _stock_curve(plan: Plan) -> Curve:
+    name = plan.flags.lr_scheduler_type
+    if name in ("reduce_lr_on_plateau", "greedy"):
+        raise InputError(f"{name} follows a metric, so its rates are not known before the run")
+    if plan.run.steps is None:
+        raise InputError(f"{name} needs --max_steps")
+
+    import torch
+    import transformers
+
+    optimizer, warmup = torch.optim.SGD([torch.zeros(1)], lr=plan.run.peak_lr), plan.stock_warmup()
+    with plan.building_stock_schedule():
+        scheduler = transformers.get_scheduler(name, optimizer, warmup, plan.run.steps, plan.stock_settings())
+    return Scaled(scheduler.lr_lambdas[0], _constant(plan.run.peak_lr))

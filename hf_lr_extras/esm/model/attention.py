@@ -1,0 +1,47 @@
+"""Attention within each protein of a packed batch, on whichever of torch's kernels is fastest."""
+
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_lr_extras.esm.model.packed import to_device
+
+_SCORES_IN_CACHE = 1 << 21
+
+
+class Spans:
+    """How many tokens each protein has, on the host and as boundaries on the device."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths, self.longest = lengths, max(lengths)
+        self.bounds = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+
+
+def _has_flash(q: Tensor) -> bool:
+    small_heads = q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+    return q.is_cuda and q.element_size() == 2 and small_heads and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
+    """All tensors are ``[tokens, heads, head size]``, and ``q`` is scaled already."""
+    if _has_flash(q):
+        from torch.nn.attention.varlen import varlen_attn
+
+        return varlen_attn(q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, scale=1.0)  # type: ignore[return-value]
+
+    attend_one = _by_products if q.is_cpu and q.dtype == torch.bfloat16 else _by_kernel
+    parts = (x.transpose(0, 1).split(spans.lengths, 1) for x, spans in ((q, queries), (k, keys), (v, keys)))
+    return torch.cat([attend_one(*protein).transpose(0, 1) for protein in zip(*parts, strict=True)])
+
+
+def _by_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], scale=1.0)[0]
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """In bf16 on the CPU, the backward pass of torch's fused kernel is several times slower than this."""
+    heads = max(_SCORES_IN_CACHE // (q.shape[1] * k.shape[1]), 1)
+    parts = zip(*(x.contiguous().split(heads) for x in (q, k, v)), strict=True)
+    return torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in parts])

@@ -1,0 +1,133 @@
+"""A padding-free forward pass over the weights of a stock ``EsmModel``."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import EsmConfig
+from transformers.models.esm import modeling_esm as stock
+
+from hf_lr_extras.esm.model.alphabets import PAD
+from hf_lr_extras.esm.model.attention import Spans, attend
+from hf_lr_extras.esm.model.packed import Packed
+
+_USUALLY_MASKED = 0.15 * 0.8
+"""The share of masks that ESM's token dropout is scaled for, whatever a model is trained with."""
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """In fp32 on the CPU, ``F.linear`` runs on MKL, which leaves half of a recent AMD core idle. As a 1x1 convolution
+    over channels-last tokens, the same product runs on oneDNN with no copy."""
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    image = x.reshape(1, 1, *x.shape).permute(0, 3, 1, 2)
+    # The dilation changes no value; without it, a single thread would go back to MKL.
+    return F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1).reshape(len(x), -1)
+
+
+def _dense(part: Any, x: Tensor) -> Tensor:
+    return linear(x, part.dense.weight, part.dense.bias)
+
+
+def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values from one product. The queries' scale is folded into their weights."""
+    attention = layer.attention.self
+    heads, size = attention.num_attention_heads, attention.attention_head_size
+    weight = torch.cat([attention.query.weight * size**-0.5, attention.key.weight, attention.value.weight])
+    bias = torch.cat([attention.query.bias * size**-0.5, attention.key.bias, attention.value.bias])
+    q, k, v = linear(layer.attention.LayerNorm(hidden), weight, bias).view(-1, 3, heads, size).unbind(1)
+    halves = (x.unflatten(-1, (2, -1)) for x in (q, k))
+    q, k = (torch.addcmul(x * cos, x.flip(-2), sin).flatten(-2).to(v.dtype) for x in halves)
+    return q, k, v
+
+
+def _mix(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + _dense(layer.attention.output, attended)
+    return hidden + _dense(layer.output, F.gelu(_dense(layer.intermediate, layer.LayerNorm(hidden))))
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One graph serves every layer and every number of tokens."""
+    return torch.compile(function, dynamic=True)
+
+
+class Layout:
+    """What all layers need to know about a batch. FSDP would cast the tensors of a tuple or dataclass to bf16."""
+
+    def __init__(self, batch: Packed, frequencies: Tensor, compiled: bool) -> None:
+        device = batch.input_ids.device
+        self.tokens, self.rows = Spans(batch.lengths, device), batch.rows
+        self.queries = Spans(batch.row_counts, device) if batch.row_counts else self.tokens
+        angles = batch.positions[:, None, None] * frequencies
+        self.cos, self.sin = torch.stack([angles.cos()] * 2, -2), torch.stack([-angles.sin(), angles.sin()], -2)
+        self.project: Callable[..., Any] = _compiled(_project) if compiled else _project
+        self.mix: Callable[..., Any] = _compiled(_mix) if compiled else _mix
+
+
+def _run_layer(layer: Any, hidden: Tensor, layout: Layout, last: bool) -> Tensor:
+    q, k, v = layout.project(layer, hidden, layout.cos, layout.sin)
+    if last and layout.rows is not None:  # From here on only the wanted rows matter.
+        q, hidden = q.index_select(0, layout.rows), hidden.index_select(0, layout.rows)
+    attended = attend(q, k, v, layout.queries if last else layout.tokens, layout.tokens)
+    return layout.mix(layer, hidden, attended.flatten(1))
+
+
+class EsmLayer(stock.EsmLayer):
+    """For sharding and recomputation, which need a layer to be called. FSDP finds it by its stock name."""
+
+    def forward(
+        self, hidden: Tensor, *args: Any, layout: Layout | None = None, last: bool = False, **kwargs: Any
+    ) -> Any:
+        return super().forward(hidden, *args, **kwargs) if layout is None else _run_layer(self, hidden, layout, last)
+
+
+def rotary_of(esm: stock.EsmModel) -> Any:
+    return next((module for module in esm.children() if hasattr(module, "inv_freq")), None)
+
+
+def packs_exactly(config: EsmConfig) -> bool:
+    plain = not (config.emb_layer_norm_before or config.is_decoder)
+    dropout = config.hidden_dropout_prob or config.attention_probs_dropout_prob
+    return plain and not dropout and config.position_embedding_type == "rotary"
+
+
+def encode(
+    esm: stock.EsmModel, batch: Packed, compiled: bool = False, head: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """The last hidden states at the batch's rows, or what ``head`` makes of them."""
+    wanted = len(batch.input_ids if batch.rows is None else batch.rows)
+    hidden = _encode_packed(esm, batch, compiled) if packs_exactly(esm.config) else _encode_padded(esm, batch)
+    return (head(hidden) if head else hidden)[:wanted]
+
+
+def _encode_padded(esm: stock.EsmModel, batch: Packed) -> Tensor:
+    owners = batch.owners()
+    padded = batch.input_ids.new_full((len(batch.lengths), max(batch.lengths)), PAD)
+    padded[owners, batch.positions] = batch.input_ids
+    hidden = esm(padded, attention_mask=padded != PAD).last_hidden_state[owners, batch.positions]
+    return hidden if batch.rows is None else hidden[batch.rows]
+
+
+def _encode_packed(esm: stock.EsmModel, batch: Packed, compiled: bool) -> Tensor:
+    if batch.input_ids.is_cpu:  # oneDNN builds and keeps a kernel for every shape, which fragments the heap.
+        batch = batch.filled(tokens=64, rows=32)
+    layout = Layout(batch, rotary_of(esm).inv_freq.float(), compiled)
+    hidden = esm.embeddings.word_embeddings(batch.input_ids)
+    if esm.config.token_dropout:  # Masks are zeroed, and each protein is rescaled by its own share of them.
+        kept = batch.input_ids != esm.config.mask_token_id
+        running = F.pad(kept.cumsum(0), (1, 0))
+        kept_share = running[layout.tokens.bounds].diff() / layout.tokens.bounds.diff()
+        scale = kept * (1 - _USUALLY_MASKED) / kept_share[batch.owners()]
+        hidden = (hidden * scale[:, None]).to(hidden.dtype)
+    for layer in esm.encoder.layer:
+        last = layer is esm.encoder.layer[-1]
+        hidden = (
+            layer(hidden, layout=layout, last=last)
+            if isinstance(layer, EsmLayer)
+            else _run_layer(layer, hidden, layout, last)
+        )
+    return esm.encoder.emb_layer_norm_after(hidden)

@@ -1,0 +1,167 @@
+"""The flags of ``hf-lr-extras pretrain``."""
+
+import math
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import constants
+
+from hf_lr_extras.esm.data.sources import Source
+from hf_lr_extras.esm.pretraining import presets
+from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.settings import InputError, unknown
+from hf_lr_extras.trainer.arguments import TrainingArguments, flag
+
+_METRICS = ("loss", "perplexity", "accuracy")
+_BY_TOKENS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+REFUSED = {
+    **dict.fromkeys((*_BY_TOKENS, "auto_find_batch_size"), "give --tokens_per_step, and --tokens_per_batch for memory"),
+    **dict.fromkeys(("torch_compile_mode", "torch_compile_backend"), "use --torch_compile alone"),
+    **dict.fromkeys(("label_smoothing_factor", "train_sampling_strategy"), "the loss and the order are ESM-2's"),
+}
+"""Stock flags that a run could not honour, and what to do instead."""
+WITHOUT_EFFECT = (
+    *("average_tokens_across_devices", "use_liger_kernel", "liger_kernel_config", "use_cache", "do_predict"),
+    *("include_num_input_tokens_seen", "eval_accumulation_steps", "prediction_loss_only", "eval_do_concat_batches"),
+    *("eval_use_gather_object", "include_for_metrics", "batch_eval_metrics", "ignore_data_skip", "label_names"),
+    *("dataloader_drop_last", "dataloader_pin_memory", "dataloader_persistent_workers", "dataloader_in_order"),
+    *("remove_unused_columns", "length_column_name", "bf16_full_eval", "fp16_full_eval", "logging_nan_inf_filter"),
+)
+
+
+@dataclass
+class PretrainArguments(TrainingArguments):
+    """``TrainingArguments`` with the data and the model, and the paper's settings as defaults."""
+
+    train_file: list[str] | None = flag("Files or folders: FASTA, a3m, CSV, TSV, Excel, JSON Lines or Parquet.")
+    validation_file: list[str] | None = flag("Files to evaluate on. Default: a share held out of the training data.")
+    dataset_name: str | None = flag("A dataset on the Hub or in a folder, in place of --train_file.")
+    model_size: str | None = flag(f"A new model: {', '.join(presets.PRESETS)}. Default: tiny.")
+    model_name_or_path: str | None = flag("Weights to continue from, or with no training data, to evaluate.")
+    max_steps: Any = flag('The length of the run: steps, "2 epochs" or "5B tokens". Default: the preset\'s.')
+    max_length: int | None = flag("Longer proteins are cropped at random. Default: 1024 tokens; 256 for tiny.")
+    tokens_per_step: int | None = flag("Tokens in one update, over all devices. Default: the preset's.")
+    tokens_per_batch: int | None = flag("The most tokens that one device holds at once. Default: what fits its memory.")
+    cluster_file: str | None = flag("MMseqs2's TSV: draw a cluster, then a member, and hold out whole clusters.")
+    validation_share: float = flag("The share to hold out, up to 10,000 proteins or clusters. Default: 0.05.", 0.05)
+    max_eval_samples: int | None = flag("Evaluate on no more proteins than this.")
+    sequence_column: str | None = flag("A table's column of sequences. Default: found by name or content.")
+    allow_nucleotides: bool = flag("Accept a file that looks like DNA or RNA.", False)
+    cache_dir: str | None = flag("Where prepared corpora are kept. Default: in the Hugging Face cache.")
+
+    output_dir: str = flag("Where the model and its checkpoints go. Default: trainer_output.", "trainer_output")
+    seed: int = flag("Decides the initial weights, the order and the masks. Default: 42.", 42)
+    resume_from_checkpoint: str | None = flag("A checkpoint to branch from. Default: the output folder's newest.")
+    report_to: list[str] | str | None = flag("Trackers, such as wandb or tensorboard. Default: none.", "none")
+    save_steps: float = flag("Steps between checkpoints, which are 30 minutes apart at most. Default: 500.", 500)
+    gradient_checkpointing: bool | None = flag("Recompute activations, to save memory.")
+    lr_scheduler_kwargs: dict | str | None = flag("The schedule's settings, as '{\"min_lr\": 0}'.")
+    optim_args: str | None = flag('The optimizer\'s other settings, as "state_bits=8".')
+    learning_rate: float | None = flag("The peak rate. Default: the preset's; 1e-4 with --model_name_or_path.")
+    lr_scheduler_type: str | None = flag("One of ours or a stock schedule. Default: esm2.")
+    optim: str | None = flag("One of ours or a stock optimizer. Default: radam.")
+    adam_beta2: float | None = flag("The second moment's decay. Default: 0.98.")
+    weight_decay: float | None = flag("The weight decay; biases and norms get none. Default: the preset's.")
+    num_train_epochs: float | None = flag("The length of the run in passes over the data, in place of --max_steps.")
+    bf16: bool | None = flag("Compute in bf16. Default: on where a GPU supports it.")
+    torch_compile: bool | None = flag("Compile the layers. Default: on with CUDA.")
+    greater_is_better: bool | None = flag("For --metric_for_best_model. Default: only for accuracy.")
+    logging_steps: float | None = flag("Steps between log lines. Default: 50, or a twentieth of a shorter run.")
+    eval_strategy: str | None = flag("no, steps or epoch. Default: steps. The end of a run is always evaluated.")
+    eval_steps: float | None = flag("Steps between evaluations. Default: 500.", 500)
+    save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", 3)
+    ddp_find_unused_parameters: bool | None = flag("Passed to DDP. Default: False.", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.n_gpu > 1:
+            raise InputError(
+                f"{self.n_gpu} GPUs are visible to one process. Use them all with `accelerate launch --multi_gpu -m "
+                "hf_lr_extras.esm`, or choose one with CUDA_VISIBLE_DEVICES"
+            )
+
+    def plan(self, defaults: dict[str, Any] | None = None) -> Plan:
+        return presets.plan_pretraining(self.typed_flags(), defaults)
+
+    def settle(self) -> None:
+        if not (self.train_file or self.dataset_name or (self.validation_file and self.model_name_or_path)):
+            raise InputError(
+                "give --train_file or --dataset_name; or, to evaluate, --model_name_or_path and --validation_file"
+            )
+        for name, advice in REFUSED.items():
+            if getattr(self, name) != self.__dataclass_fields__[name].default:
+                raise InputError(f"--{name} does not apply here: {advice}")
+        metric = self.metric_for_best_model and self.metric_for_best_model.removeprefix("eval_")
+        if metric and metric not in _METRICS:
+            raise unknown("metric_for_best_model", metric, _METRICS)
+
+        deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        use_cpu = self.use_cpu or not (torch.accelerator.is_available() or deepspeed)
+        cuda = torch.cuda.is_available() and not use_cpu
+        precision_chosen = self.fp16 or deepspeed or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        unless_typed = {
+            "bf16": cuda and not precision_chosen and torch.cuda.is_bf16_supported(including_emulation=False),
+            "greater_is_better": metric and metric == "accuracy",
+            "eval_strategy": "steps" if self.validation_file or self.validation_share else "no",
+            "logging_steps": 50,
+            "num_train_epochs": 1.0,
+        }
+        self.write(
+            **{name: value for name, value in unless_typed.items() if getattr(self, name) is None},
+            use_cpu=use_cpu,
+            do_eval=self.do_eval,  # transformers is about to set it.
+            torch_compile=False,  # Compiling the whole model would start again for every batch of proteins.
+            ignore_data_skip=True,  # Our steps are found directly.
+            include_num_input_tokens_seen="no",  # We count them ourselves.
+        )
+
+    def show(self, plan: Plan) -> None:
+        super().show(plan)
+        typed, steps, per_epoch = self.typed_flags(), plan.run.steps, plan.run.steps_per_epoch
+        self.write(
+            tokens_per_step=plan.flags.tokens_per_step, max_length=typed["max_length"] or plan.defaults["max_length"]
+        )
+        if not (steps and per_epoch):
+            return
+        self.write(max_steps=steps, logging_steps=typed["logging_steps"] or min(50, max(steps // 20, 1)))
+        for event in ("logging", "eval", "save"):  # To the stock loop the whole run is one epoch.
+            if typed[f"{event}_strategy"] == "epoch":
+                by_steps = type(getattr(self, f"{event}_strategy"))("steps")
+                self.write(**{f"{event}_strategy": by_steps, f"{event}_steps": math.ceil(per_epoch)})
+
+    @property
+    def model_name(self) -> str:
+        return self.model_name_or_path or self.model_size or "tiny"
+
+    @property
+    def only_evaluates(self) -> bool:
+        typed = self.typed_flags()
+        has_length = typed["max_steps"] is not None or typed["num_train_epochs"] is not None
+        return bool(self.model_name_or_path and typed["do_eval"] and not self.do_train and not has_length)
+
+    @property
+    def compile_layers(self) -> bool:
+        typed = self.typed_flags()["torch_compile"]
+        return self.device.type == "cuda" and bool(find_spec("triton")) if typed is None else typed
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.process_index == 0
+
+    @property
+    def corpus_cache(self) -> Path:
+        if self.cache_dir:
+            return Path(self.cache_dir).expanduser()
+        shared = Path(constants.HF_ASSETS_CACHE, "hf_lr_extras")
+        nearest = next(folder for folder in (shared, *shared.parents) if os.path.exists(folder))
+        return shared if nearest.is_dir() and os.access(nearest, os.W_OK) else Path(self.output_dir, "_corpora")
+
+    def source(self, files: str | list[str] | None, dataset_name: str | None = None) -> Source | None:
+        paths = tuple(Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files or ()))
+        return (
+            Source(paths, dataset_name, self.sequence_column, self.allow_nucleotides) if paths or dataset_name else None
+        )

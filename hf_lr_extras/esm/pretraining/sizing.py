@@ -1,0 +1,58 @@
+"""How long a run is, and how many tokens fit a device."""
+
+import math
+from typing import Any
+
+import torch
+
+from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
+from hf_lr_extras.log import logger
+from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.settings import InputError
+
+MOST_PASSES = 100
+_CPU_TOKENS, _MOST_GPU_TOKENS = 3072, 65_536
+
+
+def check_passes(plan: Plan, tokens_per_epoch: int, max_length: int) -> None:
+    """A preset's own length is for a cluster's data, so it is refused on little."""
+    steps, tokens_per_step = plan.run.steps, plan.flags.tokens_per_step
+    assert tokens_per_step
+    passes = (steps or math.inf) * tokens_per_step / tokens_per_epoch
+    if passes <= MOST_PASSES:
+        return
+    if plan.typed.keys() & {"max_steps", "num_train_epochs"}:
+        logger.warning("This run passes over the data %.0f times.", passes)
+        return
+
+    tokens = min(max(2 ** int(math.log2(max(tokens_per_epoch / 200, 1))), 2 * max_length), tokens_per_step)
+    cause = "--model_name_or_path comes with no length"
+    if steps:
+        cause = f"{steps:,} steps of {tokens_per_step:,} tokens would pass over the data {passes:,.0f} times"
+    steps = math.ceil(10 * tokens_per_epoch / tokens)
+    raise InputError(
+        f"{cause}. Give the run's length with --max_steps or --num_train_epochs. For ten passes over these "
+        f"{tokens_per_epoch:,} tokens: --tokens_per_step {tokens} --max_steps {steps}"
+    )
+
+
+def bytes_per_token(config: Any, recompute: bool, wide: bool) -> int:
+    """What the backward pass keeps of one token: about 36 bytes for each unit of width and layer in 16 bits."""
+    per_layer = 64 if wide else 36
+    return config.hidden_size * (
+        4 * config.num_hidden_layers + 3 * per_layer if recompute else per_layer * (config.num_hidden_layers + 2)
+    )
+
+
+def tokens_per_batch(args: PretrainArguments, model: torch.nn.Module) -> int:
+    """The flag, or what fills about 70% of a GPU. It goes by total memory, so that a resumed run splits steps alike."""
+    assert args.max_length
+    if args.tokens_per_batch is not None:
+        return args.tokens_per_batch
+    if args.device.type != "cuda":
+        return max(_CPU_TOKENS, args.max_length)
+    sharded = args.fsdp or args.deepspeed_plugin or "fsdp" in str(args.distributed_state.distributed_type).lower()
+    fixed = 20 * sum(p.numel() for p in model.parameters()) / (args.world_size if sharded else 1)
+    room = 0.7 * torch.cuda.get_device_properties(args.device).total_memory - fixed
+    fit = room / bytes_per_token(model.config, bool(args.gradient_checkpointing), args.mixed_precision == "no")
+    return max(min(int(fit) // 1024 * 1024, _MOST_GPU_TOKENS), args.max_length)

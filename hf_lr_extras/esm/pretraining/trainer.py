@@ -1,0 +1,159 @@
+"""The Trainer of masked-LM pretraining: its loss, its metrics, and what it does when a run diverges."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+from transformers import TrainerCallback
+
+from hf_lr_extras.esm.pretraining import folder
+from hf_lr_extras.esm.pretraining.batches import EvaluationSteps
+from hf_lr_extras.esm.pretraining.masking import (
+    IGNORED,
+    Masked,
+    diverged_loss,
+    no_context_perplexity_of_targets,
+    perplexity,
+)
+from hf_lr_extras.settings import RunError
+from hf_lr_extras.trainer.guard import MOST_SKIPS_IN_A_ROW
+from hf_lr_extras.trainer.overriding import overriding
+from hf_lr_extras.trainer.token_steps import Step, TokenBudgetTrainer
+
+
+def _score(model: torch.nn.Module, batch: Masked) -> tuple[Tensor, Tensor]:
+    """The summed loss of a batch's targets, and how many it predicts right."""
+    logits = model(packed=batch.packed).float()
+    return F.cross_entropy(logits, batch.labels, reduction="sum"), (logits.argmax(-1) == batch.labels).sum()
+
+
+class _LogLastStep(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
+
+
+class EsmTrainer(TokenBudgetTrainer):
+    seconds_between_saves = 30 * 60
+    control: Any
+
+    def __init__(self, *args: Any, no_context_perplexity: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.add_callback(_LogLastStep)
+        self.no_context_perplexity = no_context_perplexity
+        self.evaluations: dict[int, dict[str, float]] = {}
+        self._diverged_steps = 0
+        self._start_interval()
+
+    def _start_interval(self) -> None:
+        self._correct = torch.zeros((), dtype=torch.int64, device=self.args.device)
+        self._targets = 0
+        self._losses: list[float] = []
+
+    def summed_loss(self, model: torch.nn.Module, batch: Masked) -> Tensor:
+        loss, correct = _score(model, batch)
+        self._correct += correct
+        return loss
+
+    def training_step(self, model: torch.nn.Module, step: Step, *_: Any, **__: Any) -> Tensor:  # type: ignore[override]
+        mean_loss = super().training_step(model, step)
+        loss = mean_loss.item()
+        self._targets += step.targets
+        if step.targets and math.isfinite(loss):
+            self._losses.append(loss)
+        self._diverged_steps = 0 if loss <= diverged_loss(self.model.config) else self._diverged_steps + 1
+        if self._diverged_steps > MOST_SKIPS_IN_A_ROW:
+            raise self.divergence(loss)
+        return mean_loss
+
+    def divergence(self, loss: float) -> RunError:
+        return RunError(
+            f"The run has diverged: at step {self.state.global_step} its loss is {loss:.3g}, where uniform guessing "
+            f"gives {math.log(self.model.config.vocab_size):.2f}. {self.advice_after_divergence()}"
+        )
+
+    def advice_after_divergence(self) -> str:
+        last = self.saver.last_healthy
+        return (
+            f"Try a --learning_rate well below {self.args.learning_rate:g}, or a longer --warmup_steps. The same "
+            f"command then {f'continues from the last good checkpoint, {last}' if last else 'starts anew'}."
+        )
+
+    @torch.no_grad()
+    def current_loss(self) -> float:
+        """The loss of the weights as they are now, on one batch of the coming step."""
+        batch = self.train_dataset[self.state.global_step].batches[0].to(self.args.device)
+        self.model_wrapped.eval()
+        with self.accelerator.autocast():
+            loss = _score(self.model_wrapped, batch)[0]
+        loss, targets = self.accelerator.reduce(torch.stack([loss, batch.labels.ne(IGNORED).sum()]), "sum")
+        return (loss / targets.clamp(min=1)).item()
+
+    def is_healthy(self) -> bool:
+        return super().is_healthy() and self.current_loss() <= diverged_loss(self.model.config)
+
+    def choose_checkpoint(self, request: Any) -> Path | None:
+        return request or None  # The command has chosen and checked it.
+
+    @contextmanager
+    def saving(self, checkpoint: Path) -> Iterator[None]:
+        with folder.writing(checkpoint), super().saving(checkpoint):
+            yield
+
+    @contextmanager
+    def pushing(self) -> Iterator[None]:
+        """transformers uploads the output folder after copying the checkpoint's model into it, so it gets another."""
+        uploaded = Path(self.args.output_dir, "_hub")
+        uploaded.mkdir(exist_ok=True)
+        with folder.writing(uploaded), overriding(self.args, output_dir=str(uploaded)):
+            yield
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs["loss"] = sum(self._losses) / len(self._losses) if self._losses else math.nan
+            logs |= {
+                "perplexity": perplexity(logs["loss"]),
+                "no_context_perplexity": self.no_context_perplexity,
+                "accuracy": self.accelerator.reduce(self._correct, "sum").item() / max(self._targets, 1),
+            }
+            self._start_interval()
+        super().log(logs, *args, **kwargs)
+
+    @torch.no_grad()
+    def evaluate(self, eval_dataset: EvaluationSteps | None = None, *_: Any, **__: Any) -> dict[str, float]:
+        """The mean loss over all held-out targets, however they are spread over batches and ranks."""
+        steps, model, started = eval_dataset or self.eval_dataset, self.model_wrapped, time.perf_counter()
+        model.eval()
+        sums, targets, tokens = torch.zeros(2, dtype=torch.float64), 0, 0
+        pairs = torch.zeros(2 * [self.model.config.vocab_size], dtype=torch.int64)
+        quiet = self.args.disable_tqdm or not self.is_world_process_zero()
+        for index in tqdm(range(len(steps)), "Evaluating", leave=False, disable=quiet, delay=2):
+            step = steps[index]
+            with self.accelerator.autocast():
+                scores = [torch.stack(_score(model, batch.to(self.args.device))) for batch in step.batches]
+            sums += self.accelerator.reduce(torch.stack(scores).sum(0), "sum").cpu()
+            for batch in step.batches:
+                real, shown = batch.labels != IGNORED, batch.packed.input_ids[batch.packed.rows]
+                pairs.index_put_((batch.labels[real], shown[real]), torch.tensor(1), accumulate=True)
+            targets, tokens = targets + step.targets, tokens + step.tokens
+        loss, accuracy = (sums / max(targets, 1)).tolist()
+        pairs = self.accelerator.reduce(pairs.to(self.args.device), "sum").cpu()
+        metrics = {
+            "eval_loss": loss,
+            "eval_perplexity": perplexity(loss),
+            "eval_no_context_perplexity": no_context_perplexity_of_targets(steps.packer.alphabet, pairs.numpy()),
+            "eval_accuracy": accuracy,
+            "eval_samples": len(steps.proteins.members),
+            "eval_targets": targets,
+            "eval_tokens_per_second": round(tokens / (time.perf_counter() - started)),
+        }
+        self.evaluations = {self.state.global_step: metrics}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics

@@ -1,0 +1,1 @@
+"""Optimizers, each a registered description. ``registry`` and ``settings`` import no torch."""

@@ -1,0 +1,45 @@
+"""The global gradient norm in one pass, without touching the gradients."""
+
+from collections import defaultdict
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_lr_extras.optim.kernels import choice, reference
+from hf_lr_extras.optim.kernels.state import local
+
+
+def _are_plain_and_alike(tensors: list[Tensor]) -> bool:
+    """The usual case, which is worth telling quickly."""
+    if set(map(type, tensors)) != {Tensor} or not all(map(Tensor.is_contiguous, tensors)):
+        return False
+    return len(set(map(attrgetter("dtype"), tensors))) == len(set(map(Tensor.get_device, tensors))) == 1
+
+
+def _sorted_by_kind(tensors: list[Tensor]) -> list[tuple[list[Tensor], Any]]:
+    """Contiguous shards of one dtype on one device, with the mesh and placements of their DTensors."""
+    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        sharding = (tensor.device_mesh, tensor.placements) if hasattr(tensor, "placements") else None  # type: ignore[attr-defined]
+        shard = tensor.coalesce().values() if tensor.is_sparse else local(tensor)
+        if not shard.is_contiguous():  # Order does not matter to a norm, and in memory order most tensors need no copy.
+            shard = shard.permute(sorted(range(shard.dim()), key=shard.stride, reverse=True)).contiguous()
+        alike[shard.device, shard.dtype, sharding].append(shard)
+    return [(shards, sharding) for (_, _, sharding), shards in alike.items()]
+
+
+def global_norm(tensors: list[Tensor], kernel: str) -> Tensor:
+    """The 2-norm of all tensors, summed over the processes that hold the shards of a DTensor."""
+    sums = []
+    for shards, sharding in [(tensors, None)] if _are_plain_and_alike(tensors) else _sorted_by_kind(tensors):
+        module = choice.one_pass(kernel, shards[0].device, shards[0].dtype)
+        total = getattr(module, "squared_norm", reference.squared_norm)(shards)
+        if sharding is not None:
+            mesh, placements = sharding
+            for dimension, placement in enumerate(placements):
+                if not placement.is_replicate():
+                    torch.distributed.all_reduce(total, group=mesh.get_group(dimension))
+        sums.append(total)
+    return sum((total.to(sums[0].device) for total in sums[1:]), sums[0]).sqrt() if sums else torch.zeros(())

@@ -1,0 +1,78 @@
+"""A parameter's optimizer state: creating it, and bringing a loaded or outdated one into the form in use."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_lr_extras.optim.kernels import formats
+from hf_lr_extras.settings import InputError
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard of a DTensor; any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def dense_gradient(param: Any) -> Tensor:
+    """A DTensor's gradient may still be a sum to be taken over ranks, or be split otherwise than its weight."""
+    if param.grad.layout is not torch.strided:
+        raise RuntimeError("this optimizer takes no sparse gradients; use sparse=False, or SparseAdam for that weight")
+    if hasattr(param.grad, "placements") and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+    return param.grad
+
+
+def gradients(params: list[Tensor]) -> list[Tensor]:
+    """Those that there are, with each DTensor's placed as its weight is."""
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if set(map(type, grads)) <= {Tensor}:
+        return grads
+    return [dense_gradient(param) for param in params if param.grad is not None]
+
+
+def conform(state: dict[str, Any], param: Tensor, bits: int) -> None:
+    """Give ``state`` the tensors that the kernels expect for ``param``, keeping what it has learnt."""
+    if param.dtype not in DTYPES:
+        raise InputError(f"this optimizer takes fp32, bf16, fp16 and fp64 parameters, not {param.dtype}")
+    if bits == 8 and (param.dtype == torch.float64 or hasattr(param, "to_local")):
+        raise InputError("8-bit state cannot hold the moments of fp64 or sharded (FSDP2) parameters")
+    if "exp_avg" in state and state["exp_avg"].shape != param.shape:
+        raise InputError(
+            f"the optimizer's state has shape {tuple(state['exp_avg'].shape)}, but its parameter has "
+            f"{tuple(param.shape)}: it belongs to another model"
+        )
+    _convert_moments(state, param, bits)
+
+    wide = torch.promote_types(param.dtype, torch.float32)
+    dtypes = {"exp_avg": torch.int8, "exp_avg_sq": torch.uint8} if bits == 8 else {"exp_avg": wide, "exp_avg_sq": wide}
+    if bits != 8 and param.dtype in formats.DROPPED_BITS:
+        dtypes["remainder"] = torch.int16
+    else:
+        state.pop("remainder", None)
+    # Blocks follow the logical order, so that a saved state does not depend on the weight's memory layout.
+    layout = torch.contiguous_format if bits == 8 else torch.preserve_format
+    for key, dtype in dtypes.items():
+        wanted, held = torch.empty_like(param, dtype=dtype, memory_format=layout), state.get(key)
+        if held is None:
+            state[key] = wanted.zero_()
+        elif (held.dtype, held.device, held.stride()) != (dtype, wanted.device, wanted.stride()):
+            state[key] = wanted.copy_(held)
+    if bits == 8:
+        scales = state.get("scales", torch.zeros(math.ceil(param.numel() / formats.BLOCK), 2))
+        state["scales"] = scales.to(param.device, torch.float32).contiguous()
+    state["step"] = int(state.get("step", 0))
+
+
+def _convert_moments(state: dict[str, Any], param: Tensor, bits: int) -> None:
+    if "exp_avg" not in state or ("scales" in state) == (bits == 8):
+        return
+    first, second = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
+    if bits == 8:
+        first, second, state["scales"] = formats.encode_moments(first.float(), second.float(), 0.5, 0.5)
+    else:
+        first, second = formats.decode_moments(first, second, state.pop("scales"))
+    state["exp_avg"], state["exp_avg_sq"] = first.view(param.shape), second.view(param.shape)

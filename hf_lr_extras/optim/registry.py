@@ -1,0 +1,114 @@
+"""Optimizers by name. Whatever the rest of the package needs to know of one is in its description."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import create_model
+
+from hf_lr_extras.optim import settings
+from hf_lr_extras.optim.kernels.coefficients import rectification
+from hf_lr_extras.settings import InputError, Settings
+
+TORCH_ADAMW = frozenset({"adamw_torch", "adamw_torch_fused"})
+_ADAM_STATE = TORCH_ADAMW | {"adam", "radam"}
+
+
+@dataclass(frozen=True)
+class OptimizerKind:
+    name: str
+    optimizer_class: Any
+    """The class, or its ``module:name``, so that a description needs no torch."""
+    settings: type[Settings]
+    """The flags ``weight_decay``, ``adam_epsilon``, ``adam_beta1`` and ``adam_beta2`` feed those that it has."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that its name decides."""
+    takes_adam_defaults: bool = True
+    """Whether the ``adam_*`` flags hold even where they are not given, in place of its own defaults."""
+    by_flag: bool = True
+    """False where the name has a stock meaning as a flag, and ours only in ``optimizer_config``."""
+    continues: frozenset[str] = frozenset()
+    """The other optimizers whose saved state it takes over."""
+    adapt: str | None = None
+    """The ``module:name`` of a function from the class, the settings and the model to the two that are used."""
+    refuses: Callable[[Mapping[str, Any], str], str | None] = lambda settings, engine: None
+    """Why it cannot run with these settings under the engine ``"DeepSpeed"``, ``"FSDP1"`` or ``"FSDP2"``."""
+    own_warmup: Callable[[Mapping[str, Any], int], float] | None = None
+    """The share of the scheduled rate that it uses at an update (from 1)."""
+    own_warmup_label: str = ""
+
+    def class_and_settings(self, given: Mapping[str, Any], model: Any) -> tuple[Any, dict[str, Any]]:
+        kind = resolve_name(self.optimizer_class) if isinstance(self.optimizer_class, str) else self.optimizer_class
+        if self.adapt is not None and model is not None:
+            return resolve_name(self.adapt)(kind, dict(given), model)
+        return kind, dict(given)
+
+
+def _refuses_to_shard_blocks(given: Mapping[str, Any], engine: str) -> str | None:
+    return "8-bit state cannot be sharded: its blocks would depend on the ranks" if given["state_bits"] == 8 else None
+
+
+_RADAM: dict[str, Any] = {
+    "optimizer_class": "hf_lr_extras.optim.adam:RAdam",
+    "settings": settings.RAdamSettings,
+    "continues": _ADAM_STATE | {"radam_8bit"},
+    "refuses": _refuses_to_shard_blocks,
+    "own_warmup": lambda given, update: rectification(update, given["betas"][1]) or 0.0,
+    "own_warmup_label": "RAdam's r",
+}
+OPTIMIZERS = {
+    kind.name: kind
+    for kind in (
+        OptimizerKind("radam", **_RADAM),
+        OptimizerKind("radam_8bit", **_RADAM, fixed={"state_bits": 8}),
+        OptimizerKind("adam", "torch.optim:Adam", settings.AdamSettings, continues=_ADAM_STATE),
+        OptimizerKind("sgd", "torch.optim:SGD", settings.SgdSettings, by_flag=False),
+        OptimizerKind(
+            "adagrad",
+            "torch.optim:Adagrad",
+            settings.AdagradSettings,
+            by_flag=False,
+            adapt="hf_lr_extras.optim.adapting:adagrad",
+        ),
+    )
+}
+
+
+def names_by_flag() -> list[str]:
+    return [name for name, kind in OPTIMIZERS.items() if kind.by_flag]
+
+
+@cache
+def stock_names() -> list[str]:
+    """These change from one release of transformers to the next. Asking for them takes the seconds of its import."""
+    return [name.value for name in resolve_name("transformers.training_args:OptimizerNames")]
+
+
+def can_continue(name: str, saved_by: str) -> bool:
+    others = OPTIMIZERS[name].continues if name in OPTIMIZERS else _ADAM_STATE if name in TORCH_ADAMW else frozenset()
+    return saved_by == name or saved_by in others
+
+
+def register_optimizer(name: str, optimizer_class: type) -> None:
+    """Make a torch optimizer usable as ``optim=name``. ``optim_args`` may set whatever its signature has."""
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, resolve_name("torch.optim:Optimizer"))):
+        raise TypeError(f"register_optimizer({name!r}, ...) takes a subclass of torch.optim.Optimizer")
+    # The same class may register again, as when a notebook cell is run twice.
+    holder = OPTIMIZERS[name].optimizer_class if name in OPTIMIZERS else optimizer_class
+    if name in stock_names() or repr(holder) != repr(optimizer_class):
+        raise InputError(f"the optimizer name {name!r} is taken")
+    fields: dict[str, Any] = {}
+    for owner in optimizer_class.__mro__[:-2]:  # What a class takes as **kwargs is in the signature of its base.
+        _params, *parameters = inspect.signature(owner).parameters.values()
+        for each in parameters:
+            if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+                fields.setdefault(each.name, (Any, ... if each.default is each.empty else each.default))
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    if "lr" not in fields:
+        raise InputError(f"{optimizer_class.__name__} takes no lr, so no schedule could set its rate")
+    signature = create_model(f"{name} settings", __base__=Settings, **fields)
+    OPTIMIZERS[name] = OptimizerKind(name, optimizer_class, signature, takes_adam_defaults=False)

@@ -1,0 +1,45 @@
+"""What each of our optimizers can be given, by a parameter group, ``optim_args`` or ``optimizer_config``."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hf_lr_extras.settings import InputError, NonNegative, Number, Settings
+
+Beta = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class AdamSettings(Settings):
+    lr: NonNegative = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: NonNegative = 1e-7
+    weight_decay: NonNegative = 0.0
+
+
+class KernelSettings(AdamSettings):
+    """Those of every optimizer that runs on our kernels."""
+
+    eps: NonNegative = 1e-8
+    state_bits: Literal[8, 32] = 32
+    kernel: Literal["auto", "torch", "fused", "numba", "triton"] = "auto"
+
+
+class RAdamSettings(KernelSettings):
+    decoupled_weight_decay: bool = True
+    degenerated_to_sgd: bool = True
+
+    @model_validator(mode="after")
+    def _check_that_it_moves(self) -> Self:
+        if not self.degenerated_to_sgd and self.betas[1] <= 2 / 3:
+            raise InputError(f"with degenerated_to_sgd=False and beta2 {self.betas[1]} <= 2/3, no update is ever made")
+        return self
+
+
+class SgdSettings(Settings):
+    lr: NonNegative = 1e-3
+    momentum: NonNegative = 0.0
+
+
+class AdagradSettings(Settings):
+    lr: NonNegative = 1e-3
+    eps: NonNegative = 0.0

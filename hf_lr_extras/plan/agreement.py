@@ -1,0 +1,114 @@
+"""One schedule and one optimizer from settings given in several places, which have to agree."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hf_lr_extras.optim import registry
+from hf_lr_extras.optim.registry import OPTIMIZERS, OptimizerKind
+from hf_lr_extras.plan.flags import Flags
+from hf_lr_extras.plan.optimizer_config import OptimizerConfig, parse_optim_args
+from hf_lr_extras.schedules import SCHEDULES, STOCK_SCHEDULES, Schedule
+from hf_lr_extras.schedules.curves import Constant, Esm2
+from hf_lr_extras.settings import InputError, parse_mapping, present, unknown
+
+Claims = dict[str, Any]
+"""What each place says of one setting; ``None`` where it says nothing."""
+
+
+class ChosenOptimizer(NamedTuple):
+    kind: OptimizerKind | None
+    """``None`` where transformers builds the optimizer."""
+    settings: dict[str, Any]
+    flags: dict[str, Any]
+    """The flags as it takes them."""
+
+
+def agreed(what: str, claims: Claims) -> Any:
+    """The one value that all places give for a setting; ``None`` if none gives any."""
+    (place, value), *others = present(claims).items() or [("", None)]
+    for other_place, other in others:
+        if other != value:
+            raise InputError(f"{what} is given twice: {place} says {value}, but {other_place} says {other}")
+    return value
+
+
+def choose_schedule(flags: Flags, typed: Claims, config: OptimizerConfig | None) -> tuple[str, Schedule | None]:
+    """The schedule's name, and the schedule unless transformers builds it."""
+    name, settings = flags.lr_scheduler_type, parse_mapping(flags.lr_scheduler_kwargs, "lr_scheduler_kwargs")
+    if name not in SCHEDULES and name not in STOCK_SCHEDULES:
+        raise unknown("lr_scheduler_type", name, [*SCHEDULES, *STOCK_SCHEDULES])
+    if config is None:
+        return name, SCHEDULES[name].parse(settings, f"lr_scheduler_kwargs of {name}") if name in SCHEDULES else None
+
+    claims = {"lr_scheduler_type": typed.get("lr_scheduler_type"), "optimizer_config": config.schedule}
+    name = agreed("the schedule", claims)
+    kind, fixed = (Constant, {"warmup_steps": 0}) if name == "constant" else (SCHEDULES[name], {})
+    schedule = kind.parse(config.schedule_settings | fixed, f"optimizer_config: {name}")
+    own = {key: getattr(schedule, key) for key in schedule.model_fields_set}
+    merged = kind.parse(own | kind.respell(settings), f"lr_scheduler_kwargs of {name}")
+    for key in own:
+        agreed(key, {"lr_scheduler_kwargs": getattr(merged, key), "optimizer_config": own[key]})
+    return name, merged
+
+
+def choose_optimizer(
+    flags: Flags, typed: Claims, config: OptimizerConfig | None, schedule: Schedule | None
+) -> ChosenOptimizer:
+    name = agreed("the optimizer", {"optim": typed.get("optim"), "optimizer_config": config and config.optimizer})
+    name = name or flags.optim
+    if config is None and name not in registry.names_by_flag():
+        if name not in registry.TORCH_ADAMW and name not in registry.stock_names():
+            raise unknown("optim", name, [*registry.names_by_flag(), *registry.stock_names()], listed=100)
+        return ChosenOptimizer(None, {}, {"learning_rate": _rate(flags, typed, {}, config, schedule)})
+
+    kind = OPTIMIZERS[name]
+    written = {"optim_args": parse_optim_args(flags.optim_args), "optimizer_config": config.settings if config else {}}
+    places = {place: kind.settings.parse_some(text, f"{place} of {name}") for place, text in written.items()}
+    places["optim"] = dict(kind.fixed)
+    rate = _rate(flags, typed, {place: said.pop("lr", None) for place, said in places.items()}, config, schedule)
+
+    def claims(key: str) -> Claims:
+        return {place: said.get(key) for place, said in places.items()}
+
+    def fed_by(flag: str, key: str, others: Claims, own_default: Any) -> Any:
+        value = agreed(key, {flag: typed.get(flag), **others})
+        flag_holds = flag == "weight_decay" or (kind.takes_adam_defaults and config is None)
+        effective[flag] = value if value is not None else getattr(flags, flag) if flag_holds else own_default
+        return effective[flag]
+
+    fields, effective = kind.settings.model_fields, {"optim": name, "learning_rate": rate}
+    settings = {key: agreed(key, claims(key)) for key in fields}
+    if "weight_decay" in fields:
+        settings["weight_decay"] = fed_by("weight_decay", "weight_decay", claims("weight_decay"), None)
+    if "betas" in fields:
+        betas = list(settings["betas"] or fields["betas"].default)
+        for index, flag in enumerate(("adam_beta1", "adam_beta2")[: len(betas)]):
+            others = {place: given and given[index] for place, given in claims("betas").items()}
+            betas[index] = fed_by(flag, "betas", others, betas[index])
+        settings["betas"] = tuple(betas)
+    if "eps" in fields and ("betas" in fields or not kind.takes_adam_defaults):
+        settings["eps"] = fed_by("adam_epsilon", "eps", claims("eps"), fields["eps"].default)
+    numbers = {flag: value for flag, value in effective.items() if isinstance(value, str | int | float)}
+    return ChosenOptimizer(kind, dict(kind.settings.parse(settings | {"lr": rate}, name)), numbers)
+
+
+def _rate(
+    flags: Flags, typed: Mapping[str, Any], others: Claims, config: OptimizerConfig | None, schedule: Schedule | None
+) -> float:
+    claims = present({"learning_rate": typed.get("learning_rate"), **others})
+    if schedule is not None and (own := schedule.own_rates()):
+        # The schedule's rates replace the file's lr, but a flag that they would override is a mistake.
+        for place, value in claims.items():
+            if place != "optimizer_config" and value not in own:
+                raise InputError(
+                    f"{place} is {value}, but the schedule's own peak_lr (its highest rate) is {max(own)}; "
+                    "give only one"
+                )
+        return max(own)
+    if claims:
+        return agreed("the rate", claims)
+    if config is not None:
+        raise InputError(f"optimizer_config: {config.optimizer} needs lr")
+    if isinstance(schedule, Esm2) and not schedule.on_use and schedule.init_lr:
+        return schedule.init_lr
+    return flags.learning_rate

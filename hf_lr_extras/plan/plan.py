@@ -1,0 +1,187 @@
+"""The plan of a run. Training, ``preview``, the manifest and the model card all read it."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+from hf_lr_extras.plan import agreement
+from hf_lr_extras.plan.flags import STOCK_DEFAULTS, Flags, GroupRule
+from hf_lr_extras.plan.optimizer_config import OptimizerConfig
+from hf_lr_extras.schedules import SCHEDULES, Run, Schedule
+from hf_lr_extras.schedules.lengths import Span, parse_length, parse_warmup_flag
+from hf_lr_extras.settings import InputError, check_size, number, parse_mapping, present
+
+MOST_STEPS = 10**10
+
+
+@dataclass(frozen=True)
+class Plan:
+    typed: dict[str, Any]
+    defaults: dict[str, Any]
+    flags: Flags
+    """The values in effect."""
+    optimizer: agreement.ChosenOptimizer
+    schedule: Schedule | None
+    """As it was given; ``None`` where transformers builds the schedule."""
+    rules: tuple[GroupRule, ...]
+    length: int | Span | None
+    run: Run
+    """Its ``steps`` are ``None`` until ``sized`` knows enough."""
+
+    @classmethod
+    def read(cls, typed: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Plan":
+        """Check the flags. ``defaults`` fill only what no flag, file or setting gives."""
+        typed = {name: value for name, value in present(typed).items() if name in Flags.model_fields}
+        check_size(typed)
+        if str(typed.get("max_steps")).startswith("-"):  # That is how transformers says "none".
+            del typed["max_steps"]
+        filled = {name: value for name, value in {**STOCK_DEFAULTS, **defaults}.items() if name in Flags.model_fields}
+        flags = Flags.parse(filled | typed, "arguments")
+        checked = {name: getattr(flags, name) for name in typed}
+        config = None if flags.optimizer_config is None else OptimizerConfig.parse(flags.optimizer_config)
+
+        name, schedule = agreement.choose_schedule(flags, checked, config)
+        warmup = parse_warmup_flag(flags.warmup_steps)
+        if schedule is not None and "warmup_steps" in typed:
+            schedule.with_warmup(warmup, None)
+        optimizer = agreement.choose_optimizer(flags, checked, config, schedule)
+        rules = tuple(GroupRule.parse(*rule) for rule in parse_mapping(flags.lr_groups, "lr_groups").items())
+        flags = flags.model_copy(update={**optimizer.flags, "lr_scheduler_type": name, "warmup_steps": warmup})
+
+        by_epochs = "max_steps" not in typed and flags.num_train_epochs is not None
+        length = None if by_epochs or flags.max_steps is None else parse_length_flag("max_steps", flags.max_steps)
+        run = Run(flags.learning_rate, tokens_per_step=flags.tokens_per_step)
+        plan = cls(typed, dict(defaults), flags, optimizer, schedule, rules, length, run)
+        return plan if isinstance(length, Span) and length.unit == "epoch" else plan.sized(None)
+
+    @classmethod
+    def of_checkpoint(cls, manifest: Mapping[str, Any]) -> "Plan":
+        return cls.read(manifest["flags"], manifest["defaults"]).sized(manifest["flags"]["steps_per_epoch"])
+
+    def sized(
+        self,
+        steps_per_epoch: float | Fraction | None,
+        earlier: Mapping[str, Any] | None = None,
+        steps: int | None = None,
+    ) -> "Plan":
+        """This plan for data of a known size, going on from a checkpoint with the manifest ``earlier``."""
+        run, epochs = replace(self.run, steps=None, steps_per_epoch=steps_per_epoch), self.flags.num_train_epochs
+        if steps is None and self.length is not None:
+            steps = run.to_steps(self.length, "max_steps")
+        elif steps is None and epochs is not None and steps_per_epoch:
+            # Where an epoch is whole steps, this is the product in floating point that transformers takes.
+            steps = math.ceil(
+                steps_per_epoch * (Fraction(str(epochs)) if isinstance(steps_per_epoch, Fraction) else epochs)
+            )
+        plan = replace(self, run=replace(run, steps=steps))
+        return plan._keeping_finished_warmups(earlier) if earlier else plan
+
+    def check_length(self) -> None:
+        """For the commands. The Trainer takes any length, as the stock one does."""
+        if self.run.steps is not None and not 1 <= self.run.steps <= MOST_STEPS:
+            raise InputError(f"max_steps comes to {self.run.steps:.3g}, but it should be from 1 to {MOST_STEPS:,}")
+
+    def record(self) -> dict[str, Any]:
+        """The plan's part of a checkpoint's manifest."""
+        per_epoch = self.run.steps_per_epoch
+        sizes = {
+            "max_steps": self.run.steps,
+            "steps_per_epoch": float(per_epoch) if isinstance(per_epoch, Fraction) else per_epoch,
+        }
+        flags = {name: value for name, value in self.typed.items() if name != "num_train_epochs"} | sizes
+        return {
+            "optim": self.flags.optim,
+            "flags": flags,
+            "defaults": self.defaults,
+            "warmup_basis": self.run.warmup_basis,
+        }
+
+    # The curves.
+
+    def at_peak(self, peak_lr: float) -> "Plan":
+        """For an optimizer that brings a rate of its own."""
+        return replace(self, run=replace(self.run, peak_lr=peak_lr))
+
+    def curve(self) -> Schedule:
+        """Our schedule, in steps."""
+        assert self.schedule is not None
+        if "warmup_steps" in self.typed:
+            return self.schedule.with_warmup(self.flags.warmup_steps, self.run).resolve_continuing(self.run)
+        return self.schedule.resolve_continuing(self.run, default_warmup=self.flags.warmup_steps)
+
+    def rule_curves(self) -> list[Schedule | None]:
+        """For each rule of ``lr_groups``, its own schedule in steps."""
+        return [rule.schedule.resolve_continuing(self.run) if rule.schedule else None for rule in self.rules]
+
+    def stock_warmup(self) -> int:
+        """The warm-up of a stock schedule. A plain share is rounded in floating point, as transformers does it."""
+        warmup, steps = self.flags.warmup_steps, self.run.warmup_basis or self.run.steps
+        if isinstance(warmup, Span) and warmup.is_plain_number and steps is not None:
+            return math.ceil(steps * float(warmup.amount))
+        return replace(self.run, steps=steps).to_steps(warmup, "warmup_steps")
+
+    def outline(self) -> list[tuple[int, str]]:
+        """The step at which each stage of the main curve starts, and its name."""
+        if self.schedule is not None:
+            return self.curve().outline()
+        after_warmup = (self.stock_warmup(), self.flags.lr_scheduler_type)
+        return [(0, "warm-up"), after_warmup] if self.stock_warmup() else [after_warmup]
+
+    def schedule_text(self) -> str:
+        if self.schedule is not None:
+            text = str(self.curve())
+        else:
+            settings = {"peak_lr": self.run.peak_lr, "warmup_steps": self.stock_warmup(), **self.stock_settings()}
+            text = f"{self.flags.lr_scheduler_type}({', '.join(f'{key}={value}' for key, value in settings.items())})"
+        for rule, curve in zip(self.rules, self.rule_curves(), strict=True):
+            text += f"; {rule.pattern!r}: {curve or f'x{rule.multiplier:g}'}"
+        return text
+
+    def _warmups(self, basis: int | None) -> list[range]:
+        plan = replace(self, run=replace(self.run, warmup_basis=basis))
+        main = plan.curve().warmups() if plan.schedule else [range(plan.stock_warmup())]
+        return main + [steps for curve in plan.rule_curves() if curve for steps in curve.warmups()]
+
+    def _keeping_finished_warmups(self, earlier: Mapping[str, Any]) -> "Plan":
+        """A finished warm-up stays finished when the run gets longer, unless its own setting has changed."""
+        position, was_kept = earlier["position"], earlier.get("warmup_basis")
+        basis = was_kept or earlier["flags"]["max_steps"]
+        with contextlib.suppress(InputError):  # Settings that do not fit the earlier run have changed.
+            before = Plan.of_checkpoint(earlier) if "defaults" in earlier else self  # The stock Trainer records none.
+            kept, moved = self._warmups(basis), self._warmups(None)
+            unchanged = list(map(len, before._warmups(basis))) == list(map(len, kept))
+            falls_back = sum(position in steps for steps in moved) > sum(position in steps for steps in kept)
+            if unchanged and (falls_back or was_kept):
+                return replace(self, run=replace(self.run, warmup_basis=basis))
+        return self
+
+    def stock_settings(self) -> dict[str, Any]:
+        """``lr_scheduler_kwargs`` for a stock schedule, with numbers as numbers however they were typed."""
+        settings = parse_mapping(self.flags.lr_scheduler_kwargs, "lr_scheduler_kwargs")
+        for key, value in settings.items():
+            with contextlib.suppress(InputError):
+                settings[key] = number(value)
+        return settings
+
+    @contextlib.contextmanager
+    def building_stock_schedule(self) -> Iterator[None]:
+        """Name the flag in what transformers raises, and the schedule that such settings belong to."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            settings, fitting = self.stock_settings(), []
+            for name, kind in SCHEDULES.items() if settings else ():
+                with contextlib.suppress(InputError):
+                    fitting.append(kind.parse(settings, name).name)
+            hint = f". These settings fit the lr_scheduler_type {' or '.join(fitting)}" if fitting else ""
+            raise InputError(f"lr_scheduler_kwargs of {self.flags.lr_scheduler_type}: {error}{hint}") from None
+
+
+def parse_length_flag(name: str, value: Any) -> int | Span:
+    try:
+        return parse_length(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
