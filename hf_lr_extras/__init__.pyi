@@ -1,4 +1,6 @@
+from .optim.adam import AdamW as AdamW
 from .optim.adam import RAdam as RAdam
+from .optim.muon import Muon as Muon
 from .optim.registry import register_optimizer as register_optimizer
 from .scheduler import get_scheduler as get_scheduler
 from .schedules import Length as Length

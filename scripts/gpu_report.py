@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PARTS = {
     "tests": ["-m", "pytest", "-m", "cuda and not hub", "-n", "10", "-q", "--tb=short", "--disable-warnings"],
-    "radam": ["scripts/benchmarks/radam.py", "--rounds", "5"],
+    "optimizers": ["scripts/benchmarks/optimizers.py", "--rounds", "5"],
     "esm": ["scripts/benchmarks/esm.py"],
 }
 

@@ -1,11 +1,13 @@
 """RAdam and AdamW. They differ only in the coefficients of an update."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hf_lr_extras.optim.base import KernelOptimizer
-from hf_lr_extras.optim.kernels.coefficients import radam_coefficients
-from hf_lr_extras.optim.settings import RAdamSettings
+from hf_lr_extras.optim.kernels.coefficients import adamw_coefficients, radam_coefficients
+from hf_lr_extras.optim.settings import KernelSettings, RAdamSettings
 
 
 class RAdam(KernelOptimizer):
@@ -46,3 +48,33 @@ class RAdam(KernelOptimizer):
             state_bits=state_bits,
             kernel=kernel,
         )
+
+
+class AdamW(KernelOptimizer):
+    """``torch.optim.AdamW`` on RAdam's kernels, with its exact 16-bit weights, ``state_bits`` and ``kernel``."""
+
+    settings = KernelSettings
+    coefficients = staticmethod(adamw_coefficients)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        state_bits: int = 32,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, state_bits=state_bits, kernel=kernel
+        )
+
+
+class Adam(AdamW):
+    """What ``optim="adam"`` is for 16-bit weights: the decay is added to the gradient."""
+
+    @staticmethod
+    def coefficients(group: Any, update: int) -> Any:
+        return adamw_coefficients(group, update)._replace(l2=float(group["weight_decay"]), keep=1.0)

@@ -5,9 +5,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_lr_extras.optim.adam import Adam
+
 
 def trainable_dtypes(model: nn.Module) -> set[torch.dtype]:
     return {param.dtype for param in model.parameters() if param.requires_grad}
+
+
+def has_16_bit_weights(model: nn.Module) -> bool:
+    return bool(trainable_dtypes(model) & {torch.bfloat16, torch.float16})
+
+
+def adam(kind: Any, settings: dict[str, Any], model: nn.Module) -> tuple[Any, dict[str, Any]]:
+    """torch's Adam would round most updates of a 16-bit weight away."""
+    return Adam if has_16_bit_weights(model) else kind, settings
 
 
 def adagrad(kind: Any, settings: dict[str, Any], model: nn.Module) -> tuple[Any, dict[str, Any]]:

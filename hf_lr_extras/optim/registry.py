@@ -14,7 +14,7 @@ from hf_lr_extras.optim.kernels.coefficients import rectification
 from hf_lr_extras.settings import InputError, Settings
 
 TORCH_ADAMW = frozenset({"adamw_torch", "adamw_torch_fused"})
-_ADAM_STATE = TORCH_ADAMW | {"adam", "radam"}
+_ADAM_STATE = TORCH_ADAMW | {"adam", "adamw", "radam"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ def _refuses_to_shard_blocks(given: Mapping[str, Any], engine: str) -> str | Non
     return "8-bit state cannot be sharded: its blocks would depend on the ranks" if given["state_bits"] == 8 else None
 
 
+def _refuses_flat_parameters(given: Mapping[str, Any], engine: str) -> str | None:
+    return None if engine == "FSDP2" else "it needs whole matrices, which this engine flattens. Use DDP or FSDP2"
+
+
 _RADAM: dict[str, Any] = {
     "optimizer_class": "hf_lr_extras.optim.adam:RAdam",
     "settings": settings.RAdamSettings,
@@ -64,7 +68,21 @@ OPTIMIZERS = {
     for kind in (
         OptimizerKind("radam", **_RADAM),
         OptimizerKind("radam_8bit", **_RADAM, fixed={"state_bits": 8}),
-        OptimizerKind("adam", "torch.optim:Adam", settings.AdamSettings, continues=_ADAM_STATE),
+        OptimizerKind(
+            "adamw",
+            "hf_lr_extras.optim.adam:AdamW",
+            settings.KernelSettings,
+            continues=_ADAM_STATE | {"radam_8bit"},
+            refuses=_refuses_to_shard_blocks,
+        ),
+        OptimizerKind("muon", "hf_lr_extras.optim.muon:Muon", settings.MuonSettings, refuses=_refuses_flat_parameters),
+        OptimizerKind(
+            "adam",
+            "torch.optim:Adam",
+            settings.AdamSettings,
+            continues=_ADAM_STATE,
+            adapt="hf_lr_extras.optim.adapting:adam",
+        ),
         OptimizerKind("sgd", "torch.optim:SGD", settings.SgdSettings, by_flag=False),
         OptimizerKind(
             "adagrad",
@@ -75,6 +93,15 @@ OPTIMIZERS = {
         ),
     )
 }
+
+
+def default_for(stock_default: str, optim_args: Any, rounds_updates: bool) -> str:
+    """The optimizer where none is named. ``rounds_updates`` means 16-bit weights with no fp32 copy."""
+    return (
+        "adamw"
+        if stock_default in TORCH_ADAMW and (rounds_updates or "state_bits" in str(optim_args))
+        else stock_default
+    )
 
 
 def names_by_flag() -> list[str]:

@@ -35,6 +35,13 @@ class RAdamSettings(KernelSettings):
         return self
 
 
+class MuonSettings(KernelSettings):
+    momentum: Beta = 0.95
+    orthogonalize: bool = True
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"
+    state_bits: Literal[32] = 32
+
+
 class SgdSettings(Settings):
     lr: NonNegative = 1e-3
     momentum: NonNegative = 0.0

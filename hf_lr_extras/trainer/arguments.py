@@ -27,6 +27,7 @@ from hf_lr_extras.schedules.lengths import Span
 from hf_lr_extras.settings import Number, Text, Whole, converted, parse_mapping, unknown
 
 _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
+_OPTIMIZERS = registry.names_by_flag() + registry.stock_names()
 _READERS: dict[type, Any] = {bool: bool, int: Whole, float: Number, str: Text}
 
 
@@ -56,9 +57,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     learning_rate: float | None = _redeclared("The peak rate. Default: the schedule's peak_lr, else 5e-5.")
     lr_scheduler_type: str | None = _redeclared(f"One of {', '.join([*SCHEDULES, *STOCK_SCHEDULES])}. Default: linear.")
     warmup_steps: float | str | None = _redeclared('Steps, a share of the run (0.1, "10%"), "2 epochs" or "5B tokens".')
-    optim: str | None = _redeclared(
-        f"One of {', '.join(registry.names_by_flag() + registry.stock_names())}. Default: AdamW."
-    )
+    optim: str | None = _redeclared(f"One of {', '.join(_OPTIMIZERS)}. Default: AdamW, ours for 16-bit weights.")
     adam_beta1: float | None = _redeclared("The first moment's decay in RAdam, Adam and AdamW. Default: 0.9.")
     adam_beta2: float | None = _redeclared("The second moment's decay in RAdam, Adam and AdamW. Default: 0.999.")
     adam_epsilon: float | None = _redeclared("The epsilon of RAdam, Adam and AdamW. Default: 1e-8.")

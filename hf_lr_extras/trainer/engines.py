@@ -36,6 +36,13 @@ def leave_together() -> None:
     state.destroy_process_group()
 
 
+def replicas(trainer: Any) -> Any:
+    """The process group of DDP, whose ranks all hold the same weights and gradients; ``None`` under anything else."""
+    otherwise_parallel = getattr(trainer.accelerator, "parallelism_config", None) or trainer.get_tp_size() > 1
+    plain = not (sharding_engine(trainer.accelerator.state) or otherwise_parallel)
+    return torch.distributed.group.WORLD if plain and torch.distributed.is_initialized() else None
+
+
 def sharding_engine(state: Any) -> str | None:
     if getattr(state, "deepspeed_plugin", None):
         return "DeepSpeed"

@@ -14,7 +14,8 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import has_length
 
 from hf_lr_extras.log import logger
-from hf_lr_extras.optim import groups
+from hf_lr_extras.optim import groups, registry
+from hf_lr_extras.optim.adapting import has_16_bit_weights
 from hf_lr_extras.plan import advice
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
@@ -34,6 +35,7 @@ class TrainerMixin(Hooks):
     plan: Plan
     """That of the run in progress, or of the last one."""
     optimizer: Any
+    model_wrapped: Any
     _own_optimizer: Optimizer | None = None
     _built_from: Any = None
     _earlier: dict[str, Any] | None = None
@@ -101,7 +103,13 @@ class TrainerMixin(Hooks):
 
     def _read_plan(self) -> Plan:
         """A stopped run keeps the defaults that it began with."""
-        return plan_of(self.args, (self._earlier or {}).get("defaults"))
+        if self._earlier is not None:
+            return plan_of(self.args, self._earlier.get("defaults"))
+        plan = plan_of(self.args)
+        has_master = self.is_deepspeed_enabled or (self.is_fsdp_enabled and self.accelerator.mixed_precision != "no")
+        rounds_updates = has_16_bit_weights(self.model) and not has_master
+        default = registry.default_for(plan.defaults.get("optim", ""), plan.flags.optim_args, rounds_updates)
+        return plan if "optim" in plan.typed else plan_of(self.args, {"optim": default})
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
         """A run is planned here, where its trial's flags and the size of its data are first known."""
@@ -145,6 +153,8 @@ class TrainerMixin(Hooks):
             named = building.class_and_settings(plan, self.args, self.model if model is None else model)
         with overriding(self, optimizer_cls_and_kwargs=named):
             optimizer = super().create_optimizer(model)
+        if fresh and hasattr(optimizer, "arrange_for"):
+            optimizer.arrange_for(self.model, engines.replicas(self))
         groups.split_groups(optimizer, self.model, plan.rules, flags.layerwise_lr_decay)
         if fresh:
             self._own_optimizer, self.grouping = optimizer, resuming.fingerprint(optimizer, self.model)

@@ -1,5 +1,6 @@
 """Real processes on loopback, started with the configs that we ship."""
 
+import itertools
 import os
 import shutil
 import socket
@@ -48,14 +49,15 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
     assert (one["world_size"], two["world_size"]) == (1, 2)
     assert [*one["loop"].values(), *two["loop"].values()] == [[1, 0.75, 0.5, 0.25]] * 6
     assert one["resume"] == two["resume"] == [True] * 3
-    for job in JOBS.keys() - {"loop", "resume"}:
-        engine = "DistributedDataParallel" if job == "ddp" else "DTensor"
+    assert [*one["partial"], *two["partial"]] == [(2, pytest.approx(0.8))] * 3
+    for job in JOBS.keys() - {"loop", "resume", "partial"}:
+        engine = "DistributedDataParallel" if job.startswith("ddp") else "DTensor"
         assert two[job]["engine"] == engine != one[job]["engine"]
         assert two[job].get("rates") == one[job].get("rates")
         torch.testing.assert_close(two[job]["weights"], one[job]["weights"], rtol=1e-5, atol=2e-6)
     assert two["ddp"]["rates"][6] != two["ddp"]["rates"][7] == two["ddp"]["rates"][8]  # One rank's overflow holds both.
-    for dtype in (torch.float32, torch.bfloat16):
-        resumed, unbroken = (two["fully_shard"][f"{kind} {dtype}"] for kind in ("resumed", "unbroken"))
+    for job, dtype in itertools.product(["fully_shard", "fully_shard muon"], [torch.float32, torch.bfloat16]):
+        resumed, unbroken = (two[job][f"{kind} {dtype}"] for kind in ("resumed", "unbroken"))
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 

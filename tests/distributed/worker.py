@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,14 +10,16 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator, PartialState
+from accelerate.utils import gather_object
 from packaging.version import Version
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
-from hf_lr_extras import RAdam, get_scheduler
+from hf_lr_extras import Muon, RAdam, get_scheduler
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.optim.kernels import formats
+from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer.engines import leave_together
 from tests.esm.test_model import packed_batch, random_model
 from tests.helpers import Stream, examples, make_trainer, random_masks, same_weights, tiny_model
@@ -26,7 +29,7 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
 
 
-def trainer_job(folder, sharded=False):
+def trainer_job(folder, sharded=False, **flags):
     """The same global batch of 4 on any number of processes, with clipping and one gradient that is not finite."""
     ranks = PartialState(cpu=True).num_processes
     model = tiny_model(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
@@ -43,7 +46,7 @@ def trainer_job(folder, sharded=False):
                 AutoModelForCausalLM.from_config(config).save_pretrained(folder / "start")
         options = {"distributed_config": DistributedConfig(fsdp_size=ranks)} if ranks > 1 else {}
         model = AutoModelForCausalLM.from_pretrained(folder / "start", **options)
-    flags = {"optim": "radam", "lr_scheduler_type": "esm2", "learning_rate": 1e-2, "max_grad_norm": 0.5}
+    flags = {"optim": "radam", "lr_scheduler_type": "esm2", "learning_rate": 1e-2, "max_grad_norm": 0.5} | flags
     rows = enumerate(row["input_ids"] for row in examples())  # Ranks get unequal numbers of targets.
     data = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(8) > 1 + n % 7, -100)} for n, ids in rows]
     flags |= {"per_device_train_batch_size": 4 // ranks, "lr_groups": {"norm|Norm": 2}}
@@ -55,6 +58,8 @@ def trainer_job(folder, sharded=False):
 
     model.register_forward_hook(spoil)
     trainer.train()
+    if flags["optim"] == "muon":
+        assert (unwrap(trainer.optimizer).process_group is not None) == (ranks > 1)
     engine = DTensor if isinstance(next(model.parameters()), DTensor) else type(trainer.model_wrapped)
     return {"rates": trainer.rates.groups, "weights": [whole(p) for p in model.parameters()], "engine": engine.__name__}
 
@@ -95,7 +100,20 @@ def resume_job(folder):
     return exact
 
 
-def fully_shard_job(folder):
+def partial_job(folder):
+    """A replicated weight of 1 whose gradients on the ranks, 3 and -1, are still to be summed."""
+    state = PartialState(cpu=True)
+    mesh = torch.distributed.init_device_mesh("cpu", (2,)) if state.num_processes > 1 else None
+    p = torch.nn.Parameter(DTensor.from_local(torch.ones(1), mesh) if mesh else torch.ones(1))
+    own = torch.tensor([(3.0, -1.0)[state.process_index]])
+    p.grad = DTensor.from_local(own, mesh, [Partial()]) if mesh else torch.tensor([2.0])
+    optimizer = RAdam([p], lr=0.1)
+    norm = optimizer.clip_next_step(math.inf).item()
+    optimizer.step()
+    return gather_object([(norm, (p.to_local() if mesh else p).item())])
+
+
+def fully_shard_job(folder, kind=RAdam):
     """The packed ESM model under plain FSDP2: unbroken, and resumed from a sharded checkpoint."""
     ranks, batch = PartialState(cpu=True).num_processes, packed_batch()
 
@@ -103,7 +121,7 @@ def fully_shard_job(folder):
         model = EsmForMaskedLM.adopt(random_model()).to(dtype)
         for module in [*model.esm.encoder.layer, model] * (ranks > 1):
             fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (ranks,)))
-        return model, RAdam([p for p in model.parameters() if p.requires_grad], lr=1e-2, weight_decay=0.1)
+        return model, kind([p for p in model.parameters() if p.requires_grad], lr=1e-2, weight_decay=0.1)
 
     def train(model, optimizer, steps):
         for _ in range(steps):
@@ -132,8 +150,11 @@ JOBS = {
     "loop": loop_job,  # First, because a Trainer leaves its last loader in Accelerate's shared state.
     "ddp": trainer_job,
     "sharded": lambda folder: trainer_job(folder, True),
+    "ddp muon": lambda folder: trainer_job(folder, optim="muon", optim_args="precision=float32, eps=1e-4"),
     "resume": resume_job,
+    "partial": partial_job,
     "fully_shard": fully_shard_job,
+    "fully_shard muon": lambda folder: fully_shard_job(folder / "muon", partial(Muon, precision="float32", eps=1e-4)),
 }
 if Version(transformers.__version__) < Version("5.27"):  # Its Trainer would wrap such a model in DDP.
     del JOBS["sharded"]

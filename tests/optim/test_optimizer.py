@@ -239,3 +239,41 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         RAdam([{"params": [ones()], **settings}])
+
+
+CHANGES = {
+    "weight moved": lambda p, state: setattr(p, "data", p.data.clone()),
+    "weight transposed": lambda p, state: setattr(p, "data", p.data.t()),
+    "gradient transposed": lambda p, state: setattr(p, "grad", p.grad.t()),
+    "gradient gone": lambda p, state: setattr(p, "grad", None),
+    "moment replaced": lambda p, state: state.update(exp_avg=state["exp_avg"] * 2),
+    "moment moved": lambda p, state: setattr(state["exp_avg_sq"], "data", state["exp_avg_sq"] * 4),
+    "moment narrowed": lambda p, state: state.update(exp_avg=state["exp_avg"].half()),
+    "remainder dropped": lambda p, state: state.pop("remainder"),
+    "count changed": lambda p, state: state.update(step=50),
+    "state cleared": lambda p, state: state.clear(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_whatever_changes_between_steps_the_next_is_that_of_a_fresh_optimizer(change):
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.randn(4, 4).bfloat16()) for _ in range(3)]
+    for p in params:
+        p.grad = torch.randn_like(p)
+    optimizer = run(RAdam(params, lr=0.1), 8)
+    change(params[1], optimizer.state[params[1]])
+    fresh = copy.deepcopy(optimizer)
+    for p, twin in zip(params, fresh.param_groups[0]["params"], strict=True):
+        twin.grad = p.grad
+    run(optimizer, 2), run(fresh, 2)
+    torch.testing.assert_close(params, fresh.param_groups[0]["params"], rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], fresh.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_a_weight_that_has_shrunk_in_place_is_refused():
+    p = ones(8)
+    optimizer = run(RAdam([p]), 1)
+    p.data = p.data[:4]
+    with pytest.raises(ValueError, match="shape"):
+        optimizer.step()

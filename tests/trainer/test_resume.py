@@ -42,6 +42,8 @@ def test_every_schedule_resumes_exactly(tmp_path, name, kind):
     [
         {"optim": "adam"},
         {"optim": "radam_8bit"},
+        {"optim": "adamw", "optim_args": "state_bits=8"},
+        {"optim": "muon", "lr_groups": {"value|c_attn": 2}, "layerwise_lr_decay": 0.8},
         {"optim": "adamw_torch", "lr_scheduler_type": "cosine", "warmup_steps": 2},
         {"optimizer_config": {"sgd": {"lr": 1e-2, "momentum": 0.9}}},
         {"optimizer_config": {"adagrad": {"lr": 1e-2}}},
@@ -54,7 +56,7 @@ def test_every_optimizer_resumes_exactly(tmp_path, flags, kind):
     check_resume(tmp_path, lambda: tiny_model(kind), save_steps=7, **flags)
 
 
-@pytest.mark.parametrize("optim", ["radam", "radam_8bit"])
+@pytest.mark.parametrize("optim", ["radam", "radam_8bit", "muon", "adam", None])
 def test_bf16_weights_resume_exactly(tmp_path, optim, device):
     check_resume(tmp_path, lambda: tiny_model("esm").bfloat16(), optim=optim, use_cpu=device == "cpu")
 

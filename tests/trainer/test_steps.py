@@ -19,7 +19,7 @@ def spoil(trainer, steps, factor=math.inf):
     )
 
 
-@pytest.mark.parametrize("optim", ["radam", "adam", "adamw_torch_fused", "adafactor", "sgd"])
+@pytest.mark.parametrize("optim", ["radam", "muon", "adam", "adamw_torch_fused", "adafactor", "sgd"])
 @pytest.mark.parametrize("flags", [{}, {"max_grad_norm": 0}, {"scaler": True}], ids=str)
 def test_a_non_finite_gradient_leaves_weights_state_and_schedule(tmp_path, optim, flags, device):
     flags = flags | {"lr_scheduler_type": "warmup_linear", "lr_scheduler_kwargs": {"total_steps": 4}, "optim": optim}

@@ -34,24 +34,45 @@ def gradients(params: list[Tensor]) -> list[Tensor]:
     return [dense_gradient(param) for param in params if param.grad is not None]
 
 
-def conform(state: dict[str, Any], param: Tensor, bits: int) -> None:
-    """Give ``state`` the tensors that the kernels expect for ``param``, keeping what it has learnt."""
+def _check_fit(held: Tensor | None, param: Tensor) -> None:
     if param.dtype not in DTYPES:
         raise InputError(f"this optimizer takes fp32, bf16, fp16 and fp64 parameters, not {param.dtype}")
+    if held is not None and held.shape != param.shape:
+        raise InputError(
+            f"the optimizer's state has shape {tuple(held.shape)}, but its parameter has {tuple(param.shape)}: "
+            "it belongs to another model"
+        )
+
+
+def conform_momentum(state: dict[str, Any], param: Tensor) -> None:
+    """The state of a matrix under Muon: its momentum, and the remainder of a 16-bit weight."""
+    _check_fit(state.get("momentum_buffer"), param)
+    if param.dtype not in formats.DROPPED_BITS:
+        state.pop("remainder", None)
+    for key, dtype in _with_remainder(
+        {"momentum_buffer": torch.promote_types(param.dtype, torch.float32)}, param
+    ).items():
+        if key not in state:
+            state[key] = torch.zeros_like(param, dtype=dtype)
+        elif (state[key].dtype, state[key].device) != (dtype, param.device):
+            state[key] = state[key].to(param.device, dtype)
+
+
+def _with_remainder(dtypes: dict[str, torch.dtype], param: Tensor) -> dict[str, torch.dtype]:
+    return dtypes | {"remainder": torch.int16} if param.dtype in formats.DROPPED_BITS else dtypes
+
+
+def conform(state: dict[str, Any], param: Tensor, bits: int) -> None:
+    """Give ``state`` the tensors that the kernels expect for ``param``, keeping what it has learnt."""
+    _check_fit(state.get("exp_avg"), param)
     if bits == 8 and (param.dtype == torch.float64 or hasattr(param, "to_local")):
         raise InputError("8-bit state cannot hold the moments of fp64 or sharded (FSDP2) parameters")
-    if "exp_avg" in state and state["exp_avg"].shape != param.shape:
-        raise InputError(
-            f"the optimizer's state has shape {tuple(state['exp_avg'].shape)}, but its parameter has "
-            f"{tuple(param.shape)}: it belongs to another model"
-        )
     _convert_moments(state, param, bits)
 
     wide = torch.promote_types(param.dtype, torch.float32)
-    dtypes = {"exp_avg": torch.int8, "exp_avg_sq": torch.uint8} if bits == 8 else {"exp_avg": wide, "exp_avg_sq": wide}
-    if bits != 8 and param.dtype in formats.DROPPED_BITS:
-        dtypes["remainder"] = torch.int16
-    else:
+    full = _with_remainder({"exp_avg": wide, "exp_avg_sq": wide}, param)
+    dtypes = {"exp_avg": torch.int8, "exp_avg_sq": torch.uint8} if bits == 8 else full
+    if "remainder" not in dtypes:
         state.pop("remainder", None)
     # Blocks follow the logical order, so that a saved state does not depend on the weight's memory layout.
     layout = torch.contiguous_format if bits == 8 else torch.preserve_format

@@ -154,6 +154,8 @@ def restore_settings(
     """Put the settings from before a load back in place of the saved ones. ``known`` names more of them."""
     names = _SETTINGS | set(known) - {"lr"}
     for group, now in zip(optimizer.param_groups, settings, strict=True):
+        if group.get("state_bits") == 8 and "state_bits" not in now:
+            raise InputError("the checkpoint holds 8-bit state, which only adamw and radam can continue")
         old_peak, new_peak = group.get("initial_lr"), now.get("initial_lr")
         if not isinstance(scheduler, Scheduler) and old_peak and new_peak is not None and old_peak != new_peak:
             # A schedule that follows a metric keeps its progress, at the new scale.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +15,7 @@ import torch
 import transformers
 from common import DEVICE, hardware, interleaved, spread, table
 
-from hf_lr_extras import RAdam
+from hf_lr_extras import AdamW, Muon, RAdam
 from hf_lr_extras.esm.model.loading import new_config
 from hf_lr_extras.esm.pretraining.presets import PRESETS
 
@@ -27,12 +28,28 @@ def shapes(name: str) -> list[torch.Size]:
         return [torch.Size(shape) for shape in [(8, 1024), (1024, 8)] * 7 * 32]
     if name == "embedding":
         return [torch.Size((65_536, 1024))]
+    if name == "tiny":
+        return [torch.Size((4, 4))] * 600
     with torch.device("meta"):
+        if name == "llama":  # The shapes of SmolLM2-135M.
+            sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+            config = transformers.LlamaConfig(
+                vocab_size=49_152, num_hidden_layers=30, tie_word_embeddings=True, **sizes
+            )
+            return [p.shape for p in transformers.LlamaForCausalLM(config).parameters()]
         return [p.shape for p in transformers.EsmForMaskedLM(new_config(*PRESETS[name].shape)).parameters()]
 
 
-def contenders(dtype: torch.dtype) -> dict[str, Callable[..., torch.optim.Optimizer]]:
+def adamw_contenders(dtype: torch.dtype) -> dict[str, Callable[..., torch.optim.Optimizer]]:
     """In bf16, a name that ends in * loses small updates."""
+    found = {"ours": AdamW, "ours, 8-bit": partial(AdamW, state_bits=8)}
+    if find_spec("optimi"):
+        found["optimi"] = import_module("optimi").AdamW
+    stock = partial(torch.optim.AdamW, fused=True)
+    return found | {"fused AdamW" if dtype == torch.float32 else "fused AdamW*": stock, CLIP[0]: AdamW, CLIP[1]: stock}
+
+
+def radam_contenders(dtype: torch.dtype) -> dict[str, Callable[..., torch.optim.Optimizer]]:
     lossy = "*" if dtype != torch.float32 else ""
     found = {"ours": RAdam, "ours, 8-bit": partial(RAdam, state_bits=8)}
     found["ours, torch's kernels only"] = partial(RAdam, kernel="fused")
@@ -76,7 +93,23 @@ def temporary_bytes(step: Callable[[], None]) -> int:
     return peak() - before
 
 
-def compare(shape: str, dtype: torch.dtype, rounds: int) -> None:
+def compare_muon(shape: str, dtype: torch.dtype, rounds: int) -> None:
+    """On the hidden matrices alone, since torch's takes nothing else."""
+    sizes = [
+        size for size in shapes(shape) if len(size) == 2 and min(size) > 1 and max(size) < 10_000 and 33 not in size
+    ]
+    params = [torch.nn.Parameter(torch.randn(size, dtype=dtype, device=DEVICE)) for size in sizes]
+    for p in params:
+        p.grad = torch.randn_like(p) * 1e-3
+    steps = {"ours": Muon(params).step, "torch": torch.optim.Muon(params, adjust_lr_fn="match_rms_adamw").step}
+    interleaved(steps, 1)
+    seconds = interleaved(steps, rounds)
+    ours = median(seconds["ours"])
+    rows = [[name, f"{median(s) * 1e3:.1f}", spread(s), f"{median(s) / ours:.2f}"] for name, s in seconds.items()]
+    table(f"{shape}, {dtype}: {len(params)} matrices", ["optimizer", "ms", "spread", "time / ours"], rows)
+
+
+def compare(contenders: Callable[..., dict], shape: str, dtype: torch.dtype, rounds: int) -> None:
     # The contenders share weights and gradients, so that all of them fit in memory together.
     params = [torch.nn.Parameter(torch.randn(size, dtype=dtype, device=DEVICE)) for size in shapes(shape)]
     for p in params:
@@ -102,7 +135,7 @@ def compare(shape: str, dtype: torch.dtype, rounds: int) -> None:
         time, ours = median(seconds[name]), median(seconds[CLIP[0] if name in CLIP else "ours"])
         least_moved = count * (2 * held[name] - dtype.itemsize * (name not in CLIP))
         share, temporary = least_moved / time / bandwidth, temporary_bytes(step) / 2**20
-        rows.append([name, f"{time * 1e3:.2f}", spread(seconds[name]), f"{time / ours:.2f}", f"{held[name]:.2f}"])
+        rows.append([name, f"{time * 1e3:.3g}", spread(seconds[name]), f"{time / ours:.2f}", f"{held[name]:.2f}"])
         rows[-1] += [f"{temporary:.0f}", f"{share:.0%}"]
     title = (
         f"{shape}, {dtype}: {count / 1e6:.1f}M in {len(params)} tensors; the memory moves {bandwidth / 1e9:.0f} GB/s"
@@ -115,15 +148,25 @@ def compare(shape: str, dtype: torch.dtype, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--shapes", nargs="+", default=["8M", "650M" if DEVICE == "cuda" else "150M", "lora", "embedding"]
+        "--shapes",
+        nargs="+",
+        default=["8M", "650M" if DEVICE == "cuda" else "150M", "llama", "lora", "embedding", "tiny"],
     )
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=7)
+    parts = {
+        "radam": partial(compare, radam_contenders),
+        "adamw": partial(compare, adamw_contenders),
+        "muon": compare_muon,
+    }
+    parser.add_argument("--optimizers", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
-    print(f"\n## RAdam step ({hardware()})\n\n* loses small updates")
-    for shape in options.shapes:
-        for dtype in options.dtypes:
-            compare(shape, getattr(torch, dtype), options.rounds)
+    for name in options.optimizers:
+        print(f"\n## A step of {name} ({hardware()})\n\n* loses small updates")
+        for shape, dtype in product(options.shapes, options.dtypes):
+            if name == "muon" and shape == "embedding":
+                continue
+            parts[name](shape, getattr(torch, dtype), options.rounds)
             gc.collect()
 
 
