@@ -5,10 +5,10 @@ write to raw addresses, and whatever those depend on is therefore compared again
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +29,6 @@ _GRAD, _DTYPE, _BYTES = map(attrgetter, ("grad", "dtype", "nbytes"))
 class _Slot(NamedTuple):
     """A parameter whose state has been checked."""
 
-    properties: tuple[Any, ...]
-    """What held then."""
     piece: Piece
     """It has no gradient. Its tensors are aliases that keep their memory, so an address cannot come to mean another."""
     row: list[int]
@@ -42,18 +40,12 @@ class _Slot(NamedTuple):
 class _Alike:
     """The parameters of one batch, by their places among those that have a gradient."""
 
-    places: list[int]
+    places: np.ndarray
     table: np.ndarray
 
 
-def _properties(params: Sequence[Tensor], states: Sequence[dict[str, Any]], sharded: bool) -> list[list[Any]]:
+def _properties(weights: list[Tensor], grads: list[Tensor], held: Iterable[Iterable[Tensor]]) -> list[list[Any]]:
     """A list for each property, with an entry for each parameter."""
-
-    def shards(tensors: Any) -> list[Tensor]:
-        return list(map(local, tensors) if sharded else tensors)
-
-    weights, grads = shards(params), shards(map(dense_gradient if sharded else _GRAD, params))
-    held = (shards(map(dict.get, states, repeat(key), repeat(_ABSENT))) for key in formats.STATE_TENSORS)
     return [
         *(list(map(ask, weights)) for ask in (Tensor.data_ptr, Tensor.stride, _BYTES)),
         *(list(map(ask, grads)) for ask in (Tensor.stride, _BYTES, _DTYPE, Tensor.get_device)),
@@ -69,55 +61,81 @@ def _check(param: Tensor, state: dict[str, Any], bits: int) -> _Slot:
     if (grad.dtype, grad.device, grad.shape) != (weight.dtype, weight.device, weight.shape):
         raise InputError(f"a {grad.dtype} gradient of shape {tuple(grad.shape)} does not match its parameter")
     piece = Piece(weight, _ABSENT, exp_avg, exp_avg_sq, None if extra is None else local(extra).detach(), 0)
-    properties = next(zip(*_properties([param], [state], sharded=True), strict=True))
     in_one_layout = weight.stride() == exp_avg.stride() == grad.stride()
-    return _Slot(properties, piece, piece.row(), 8 if "scales" in state else 32, in_one_layout)
+    return _Slot(piece, piece.row(), 8 if "scales" in state else 32, in_one_layout)
 
 
 class GroupBatches:
     """The batches of one parameter group."""
 
     def __init__(self) -> None:
-        self._slots_by_id: dict[int, _Slot] = {}
-        self._sorted_for: Any = None
+        self._checked: dict[tuple[Any, ...], _Slot] = {}
+        """By the parameter and all that held of it then."""
+        self._identities: list[int] = []
+        self._properties: list[list[Any]] | None = None
         self._steps: list[int] = []
-        self._sharded = False
+        self._sharded, self._bits = False, 0
+        self._state_keys: Sequence[str] = formats.STATE_TENSORS
 
     def prepare(self, params: list[Tensor], first_index: int, all_states: Any, bits: int) -> None:
         """Check and sort the parameters that have a gradient."""
-        self._indices = [index for index, param in enumerate(params, first_index) if param.grad is not None]
-        if len(self._indices) < len(params):
-            params = [params[index - first_index] for index in self._indices]
+        self._grads = list(map(_GRAD, params))
+        self._indices: Sequence[int] = range(first_index, first_index + len(params))
+        if any(map(is_, self._grads, repeat(None))):
+            present = [grad is not None for grad in self._grads]
+            params, self._grads = list(compress(params, present)), list(compress(self._grads, present))
+            self._indices = list(compress(self._indices, present))
         self._params, self._states = params, list(map(all_states.__getitem__, params))
-        identities = list(map(id, params))
-        if self._sorted_for is None or self._sorted_for[0] != identities:
-            self._sharded = any(hasattr(param, "to_local") for param in params)
-        found = identities, bits, _properties(params, self._states, self._sharded)
-        if found != self._sorted_for or list(map(dict.get, self._states, repeat("step"))) != self._steps:
-            self._sort(found[2], bits)
-            self._sorted_for = identities, bits, _properties(params, self._states, self._sharded)
 
-    def _sort(self, properties: list[list[Any]], bits: int) -> None:
-        if self._sorted_for is not None and self._sorted_for[1] != bits:
-            self._slots_by_id.clear()
-        self._sorted_for, self._slots, self._staged = None, [], []
+        if (identities := list(map(id, params))) != self._identities or bits != self._bits:
+            self._identities, self._bits, self._properties = identities, bits, None
+            self._sharded = any(hasattr(param, "to_local") for param in params)
+        if self._sharded:
+            self._grads = [local(dense_gradient(param)) for param in params]
+        if self._look_up(self._state_keys) != self._properties or self._look_up_steps() != self._steps:
+            self._properties = None  # Unless the sorting gets to its end.
+            self._sort()
+            self._state_keys = tuple(
+                key for key in formats.STATE_TENSORS if any(key in state for state in self._states)
+            )
+            self._properties = self._look_up(self._state_keys)
+
+    def _look_up(self, state_keys: Sequence[str]) -> list[list[Any]]:
+        held = [map(dict.get, self._states, repeat(key), repeat(_ABSENT)) for key in state_keys]
+        if self._sharded:
+            return _properties(list(map(local, self._params)), self._grads, (map(local, each) for each in held))
+        return _properties(self._params, self._grads, held)
+
+    def _look_up_steps(self) -> list[Any]:
+        return list(map(dict.get, self._states, repeat("step")))
+
+    def _each_as_it_is(self) -> list[tuple[Any, ...]]:
+        kinds_of_step = map(type, self._look_up_steps())
+        columns = self._identities, repeat(self._bits), kinds_of_step, *self._look_up(formats.STATE_TENSORS)
+        return list(zip(*columns, strict=False))
+
+    def _sort(self) -> None:
+        found = zip(self._params, self._states, self._each_as_it_is(), strict=True)
+        self._slots = [self._checked.get(key) or _check(param, state, self._bits) for param, state, key in found]
+        identities = set(self._identities)
+        self._checked = {key: slot for key, slot in self._checked.items() if key[0] not in identities}
+        self._checked.update(zip(self._each_as_it_is(), self._slots, strict=True))
+
+        self._staged = []
         places: dict[tuple[torch.device, torch.dtype, int, int], list[int]] = defaultdict(list)
-        for place, (param, state, *now) in enumerate(zip(self._params, self._states, *properties, strict=True)):
-            slot = self._slots_by_id.get(id(param))
-            if slot is None or slot.properties != tuple(now) or type(state.get("step")) is not int:
-                slot = self._slots_by_id[id(param)] = _check(param, state, bits)
-            self._slots.append(slot)
+        for place, (slot, state) in enumerate(zip(self._slots, self._states, strict=True)):
             if slot.row[work.SIZE] and slot.in_one_layout:
                 places[slot.piece.weight.device, slot.piece.weight.dtype, slot.bits, state["step"]].append(place)
             elif slot.row[work.SIZE]:
                 self._staged.append(place)
-        self._alike = [_Alike(each, np.array([self._slots[place].row for place in each])) for each in places.values()]
+        self._alike = [
+            _Alike(np.array(each), np.array([self._slots[place].row for place in each])) for each in places.values()
+        ]
         self._steps = [state["step"] for state in self._states]
 
     def batches(self, coefficients: Callable[[int], Coefficients], grad_factor: Tensor | None) -> Iterator[Batch]:
         """Each has to be run before the next is asked for. After the last, the step is counted."""
-        grads = list(map(_GRAD, self._params))
-        grads = list(map(local, grads)) if self._sharded else grads
+        grads, self._grads = self._grads, []  # Holding on to them would keep their memory through the next pass.
 
         def noise_key(place: int) -> int:
             return formats.noise_key(self._steps[place] + 1, self._indices[place])
@@ -125,7 +143,7 @@ class GroupBatches:
         def piece(place: int) -> Piece:
             return self._slots[place].piece._replace(grad=grads[place], noise_key=noise_key(place))
 
-        def batch(places: list[int], table: np.ndarray) -> Batch:
+        def batch(places: Any, table: np.ndarray) -> Batch:
             slot, update = self._slots[places[0]], self._steps[places[0]] + 1
             device, dtype = slot.piece.weight.device, slot.piece.weight.dtype
             factor = None if grad_factor is None else grad_factor.to(device)
@@ -133,8 +151,9 @@ class GroupBatches:
                 device, dtype, slot.bits, coefficients(update), factor, table, lambda: list(map(piece, places))
             )
 
+        addresses = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))
         for alike in self._alike:
-            alike.table[:, work.GRAD] = list(map(Tensor.data_ptr, map(grads.__getitem__, alike.places)))
+            alike.table[:, work.GRAD] = addresses[alike.places]
             if self._slots[alike.places[0]].bits == 8:
                 alike.table[:, work.NOISE_KEY] = list(map(noise_key, alike.places))
             yield batch(alike.places, alike.table)

@@ -200,7 +200,8 @@ def run(batch: Batch) -> None:
 
 def squared_norm(grads: list[Tensor]) -> Tensor:
     table = np.empty((len(grads), COLUMNS), np.int64)
-    table[:, SIZE], table[:, GRAD] = list(map(Tensor.numel, grads)), list(map(Tensor.data_ptr, grads))
+    for column, ask in ((SIZE, Tensor.numel), (GRAD, Tensor.data_ptr)):
+        table[:, column] = np.fromiter(map(ask, grads), np.int64, len(grads))
     ends = _tile_ends(table)
     sums = np.empty(ends[-1])
     _norm_kernel(KINDS[grads[0].dtype])(table, ends, sums)
