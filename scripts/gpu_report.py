@@ -1,4 +1,4 @@
-"""Run every CUDA test and benchmark, with no network, and write one Markdown file."""
+"""Run the CUDA tests that need no network, and the GPU benchmarks, and write one Markdown file."""
 
 import argparse
 import os
@@ -11,8 +11,12 @@ ROOT = Path(__file__).parents[1]
 PARTS = {
     "tests": ["-m", "pytest", "-m", "cuda and not hub", "-n", "10", "-q", "--tb=short", "--disable-warnings"],
     "optimizers": ["scripts/benchmarks/optimizers.py", "--rounds", "5"],
-    "esm": ["scripts/benchmarks/esm.py"],
+    "attention": ["scripts/benchmarks/attention.py"],
+    "esm": ["scripts/benchmarks/esm.py", "--profile"],
+    "whole_layers": ["scripts/benchmarks/esm.py", "--only", "ours", "--whole_layers"],
+    "inductor_tuning": ["scripts/benchmarks/esm.py", "--only", "ours"],
 }
+VARIABLES = {"inductor_tuning": {"TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"}}
 
 
 def main() -> None:
@@ -28,7 +32,8 @@ def main() -> None:
         for name in options.parts:
             start = time.monotonic()
             report.write(f"\n# {name}\n\n")
-            status = subprocess.run([sys.executable, *PARTS[name]], cwd=ROOT, env=environment, stdout=report).returncode
+            variables = environment | VARIABLES.get(name, {})
+            status = subprocess.run([sys.executable, *PARTS[name]], cwd=ROOT, env=variables, stdout=report).returncode
             report.write(f"\n{name}: exit status {status} after {time.monotonic() - start:.0f} s\n")
             failed |= bool(status)
     print(f"Wrote {options.output}")

@@ -48,7 +48,8 @@ class OptimizerKind:
 
 
 def _refuses_to_shard_blocks(given: Mapping[str, Any], engine: str) -> str | None:
-    return "8-bit state cannot be sharded: its blocks would depend on the ranks" if given["state_bits"] == 8 else None
+    flattened = given["state_bits"] == 8 and engine != "FSDP2"
+    return "8-bit state cannot be sharded by this engine: its blocks would depend on the ranks" if flattened else None
 
 
 def _refuses_flat_parameters(given: Mapping[str, Any], engine: str) -> str | None:

@@ -25,6 +25,7 @@ from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.schedules import SCHEDULES, STOCK_SCHEDULES
 from hf_lr_extras.schedules.lengths import Span
 from hf_lr_extras.settings import Number, Text, Whole, converted, parse_mapping, unknown
+from hf_lr_extras.trainer.engines import precision_of_deepspeed
 
 _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
 _OPTIMIZERS = registry.names_by_flag() + registry.stock_names()
@@ -105,6 +106,9 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
 
     def settle(self) -> None:
         """Where a subclass checks its own flags and writes what follows from them, before transformers does."""
+        launched = precision_of_deepspeed(self.deepspeed)
+        if launched in ("bf16", "fp16") and not (self.bf16 or self.fp16):  # transformers would refuse the mismatch.
+            self.write(**{launched: True})
 
     @classmethod
     def field_types(cls) -> dict[str, set[Any]]:

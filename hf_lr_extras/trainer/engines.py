@@ -1,14 +1,17 @@
-"""Launches: refusing those that cannot give what the flags ask for, and ending them."""
+"""Launches and their engines: what they have decided, what they would silently change, and how they end."""
 
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import PartialState
 
 from hf_lr_extras.plan.plan import Plan
-from hf_lr_extras.settings import InputError
+from hf_lr_extras.settings import InputError, parse_mapping, read_mapping
+from hf_lr_extras.trainer.overriding import overriding
 
 
 def on_any_process(flags: list[bool], device: torch.device) -> list[bool]:
@@ -47,6 +50,45 @@ def sharding_engine(state: Any) -> str | None:
     if getattr(state, "deepspeed_plugin", None):
         return "DeepSpeed"
     return f"FSDP{state.fsdp_plugin.fsdp_version}" if getattr(state, "fsdp_plugin", None) else None
+
+
+def zero_stage(state: Any) -> int | None:
+    plugin = getattr(state, "deepspeed_plugin", None)
+    return plugin.deepspeed_config.get("zero_optimization", {}).get("stage", 0) if plugin else None
+
+
+def precision_of_deepspeed(config: Any) -> str | None:
+    """``"bf16"``, ``"fp16"`` or ``"no"`` if a DeepSpeed launch has decided that; ``config`` is the flag's value."""
+    if not (config or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"):
+        return None
+    config = config or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+    if isinstance(config, str | os.PathLike):
+        config = read_mapping(config) if os.path.isfile(config) else config if str(config).startswith("{") else None
+    sections = parse_mapping(config, "deepspeed")
+    enabled = {name: sections.get(name, {}).get("enabled") for name in ("bf16", "fp16")}
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    chosen = next((name for name, value in enabled.items() if value is True or name == launched), None)
+    return chosen or ("no" if enabled["bf16"] is False else None)
+
+
+@contextmanager
+def gathering_weights(trainer: Any) -> Iterator[None]:
+    """Under ZeRO-3, or FSDP with sharded checkpoints, the stock ``save_model`` would write no model."""
+    state = trainer.accelerator.state
+    if zero_stage(state) == 3:
+        with overriding(trainer.model_wrapped, zero_gather_16bit_weights_on_model_save=lambda: True):
+            yield
+    elif trainer.is_fsdp_enabled:
+        with overriding(state.fsdp_plugin, state_dict_type=torch.distributed.fsdp.StateDictType.FULL_STATE_DICT):
+            yield
+    else:
+        yield
+
+
+def keep_optimizer_when_offloading(state: Any, optimizer: Any) -> None:
+    """Accelerate would put DeepSpeed's CPU Adam in the place of any optimizer. That is the same only for AdamW."""
+    if zero_stage(state) is not None and type(optimizer) is not torch.optim.AdamW:
+        state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
 
 
 def check_engine(plan: Plan, state: Any) -> None:

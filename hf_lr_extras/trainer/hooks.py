@@ -13,8 +13,9 @@ import torch
 import transformers
 
 from hf_lr_extras.optim import groups
+from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer.arguments import taking_our_names
-from hf_lr_extras.trainer.checkpoints import resuming
+from hf_lr_extras.trainer.checkpoints import resuming, sharded
 from hf_lr_extras.trainer.checkpoints.preemption import make_patient
 from hf_lr_extras.trainer.checkpoints.replay import NO_EPOCH_LEFT, Replay
 from hf_lr_extras.trainer.checkpoints.saving import Saver
@@ -159,8 +160,12 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         resuming.check_continues(Path(checkpoint), self.plan.flags.optim, self.grouping)
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
-        with overriding(self.args, _setup_devices=device):
-            super()._load_optimizer_and_scheduler(checkpoint)
+        if self.is_fsdp_enabled and self.accelerator.is_fsdp2 and Path(checkpoint, sharded.FOLDER).is_dir():
+            sharded.load_optimizer(unwrap(self.optimizer), self.model, Path(checkpoint))
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+        else:
+            with overriding(self.args, _setup_devices=device):
+                super()._load_optimizer_and_scheduler(checkpoint)
         if self.group_settings is not None:
             resuming.restore_settings(
                 self.optimizer, self.group_settings, self.lr_scheduler, self.plan.optimizer.settings

@@ -78,6 +78,10 @@ class TrainerMixin(Hooks):
     def saving(self, folder: Path) -> AbstractContextManager[None]:
         return self.saver.saving(folder)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with nullcontext() if self.saver.is_saving else engines.gathering_weights(self):
+            super().save_model(output_dir, _internal_call)
+
     def pushing(self) -> AbstractContextManager[None]:
         """Surrounds the upload of a checkpoint to the Hub."""
         return nullcontext()
@@ -155,6 +159,7 @@ class TrainerMixin(Hooks):
             optimizer = super().create_optimizer(model)
         if fresh and hasattr(optimizer, "arrange_for"):
             optimizer.arrange_for(self.model, engines.replicas(self))
+        engines.keep_optimizer_when_offloading(self.accelerator.state, optimizer)
         groups.split_groups(optimizer, self.model, plan.rules, flags.layerwise_lr_decay)
         if fresh:
             self._own_optimizer, self.grouping = optimizer, resuming.fingerprint(optimizer, self.model)

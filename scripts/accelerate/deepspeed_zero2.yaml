@@ -1,4 +1,3 @@
-# Without a GPU, also set DS_ACCELERATOR=cpu and pass --ddp_backend gloo to the training script.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_processes: 8

@@ -1,6 +1,7 @@
 """Real tokens per second over one pass of the same proteins: our command against the stock Trainer.
 
 "Stock" pads random batches. "Tuned stock" has batches of neighbours by length, so next to no padding.
+"Packed stock" lays proteins end to end through ``position_ids``, on our attention kernel, and on a GPU is compiled.
 """
 
 import argparse
@@ -21,9 +22,10 @@ from common import DEVICE, SAMPLE, hardware, interleaved, spread, table
 
 from hf_lr_extras.cli import main as command
 from hf_lr_extras.esm import read_fasta
-from hf_lr_extras.esm.model import loading
+from hf_lr_extras.esm.model import encoder, loading
 from hf_lr_extras.esm.model.alphabets import CLS, EOS, ESM2
-from hf_lr_extras.esm.model.encoder import linear
+from hf_lr_extras.esm.model.attention import Spans, attend
+from hf_lr_extras.esm.model.packed import places_within
 from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 GPU = DEVICE == "cuda"
@@ -62,7 +64,21 @@ def ours(size: str, bf16: bool, groups: list[list[str]], extra: list[str]) -> fl
     return results["num_input_tokens_seen"] / results["train_runtime"]
 
 
-def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool) -> float:
+def packed_attention(module: object, *qkv_and_mask: torch.Tensor, spans: Spans, **_: object) -> tuple:
+    q, k, v = (x[0].transpose(0, 1).to(qkv_and_mask[2].dtype) for x in qkv_and_mask[:3])
+    return attend(q, k, v, spans, spans)[None], None
+
+
+class PackedStock(transformers.EsmForMaskedLM):
+    def forward(self, *, lengths: torch.Tensor, **inputs: torch.Tensor) -> object:
+        positions = torch.from_numpy(places_within(lengths.cpu().numpy())).to(DEVICE)
+        return super().forward(**inputs, position_ids=positions[None], spans=Spans(lengths.tolist(), positions.device))
+
+
+transformers.AttentionInterface.register("packed", torch.compiler.disable(packed_attention))
+
+
+def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool, packed: bool = False) -> float:
     encoded = [[encode(sequence) for sequence in group] for group in groups]
     proteins = [ids for group in encoded for ids in group]
     if not tuned:
@@ -80,8 +96,21 @@ def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool) -> float:
     mask = transformers.DataCollatorForLanguageModeling(
         loading.build_tokenizer(), pad_to_multiple_of=8 if GPU else None
     )
+    config = loading.new_config(*PRESETS[size].shape)
+    config._attn_implementation = "packed" if packed else None
     with torch.device(DEVICE):
-        model = transformers.EsmForMaskedLM(loading.new_config(*PRESETS[size].shape))
+        model = (PackedStock if packed else transformers.EsmForMaskedLM)(config)
+    if packed and GPU:
+        for layer in model.esm.encoder.layer:
+            layer.compile(dynamic=True)
+
+    def collate(items: list[list[list[int]]]) -> dict:
+        [batch] = items
+        if not packed:
+            return mask([{"input_ids": ids} for ids in batch])
+        ids, labels = mask.torch_mask_tokens(torch.tensor([[token for ids in batch for token in ids]]))
+        return {"input_ids": ids, "labels": labels, "lengths": torch.tensor([len(ids) for ids in batch])}
+
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(
             folder,
@@ -95,7 +124,7 @@ def stock(size: str, bf16: bool, groups: list[list[str]], tuned: bool) -> float:
             disable_tqdm=True,
             remove_unused_columns=False,
         )
-        trainer = transformers.Trainer(model, args, lambda one: mask([{"input_ids": ids} for ids in one[0]]), batches)
+        trainer = transformers.Trainer(model, args, collate, batches)
         return tokens / trainer.train().metrics["train_runtime"]
 
 
@@ -103,6 +132,7 @@ def compare(size: str, bf16: bool, options: argparse.Namespace, extra: list[str]
     groups = choose(options.proteins)
     runs = {"ours": lambda g: ours(size, bf16, g, extra), "tuned stock": lambda g: stock(size, bf16, g, True)}
     runs["stock"] = lambda g: stock(size, bf16, g, False)
+    runs["packed stock"] = lambda g: stock(size, bf16, g, True, packed=True)
     speeds: dict[str, list[float]] = {name: [] for name in options.only or runs}
     for warm in [True] + [False] * options.rounds:  # Compiling and loading kernels is not timed.
         for name in speeds:
@@ -112,7 +142,14 @@ def compare(size: str, bf16: bool, options: argparse.Namespace, extra: list[str]
             gc.collect()
             torch.cuda.empty_cache()
 
-    preset, lengths = PRESETS[size], [len(encode(sequence)) for group in groups for sequence in group]
+    if options.profile:
+        with torch.profiler.profile() as profile, contextlib.redirect_stdout(io.StringIO()):
+            runs["ours"](groups)
+        events = profile.key_averages()
+        print(f"\n```\n{events.table('self_device_time_total' if GPU else 'self_cpu_time_total', 20)}```")
+        print("Waits for the device:", {event.key: event.count for event in events if "Synchronize" in event.key})
+
+    preset, lengths = PRESETS[size].shape, [len(encode(sequence)) for group in groups for sequence in group]
     attended = sum(length**2 for length in lengths) / sum(lengths)
     flops = preset.layers * (72 * preset.width**2 + 12 * preset.width * attended)
     best = median(next(iter(speeds.values())))
@@ -132,14 +169,23 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=["bf16"] if GPU else ["fp32", "bf16"])
     parser.add_argument("--proteins", type=int, default=1000 if GPU else 64)
     parser.add_argument("--rounds", type=int, default=1 if GPU else 3)
-    parser.add_argument("--only", nargs="+", choices=["ours", "tuned stock", "stock"])
+    parser.add_argument("--only", nargs="+", choices=["ours", "tuned stock", "stock", "packed stock"])
+    parser.add_argument("--whole_layers", action="store_true", help="Compile each of our layers as one graph.")
+    parser.add_argument("--profile", action="store_true", help="Print where our time goes, waits for the GPU included.")
     options, extra = parser.parse_known_args()
+    if options.whole_layers:
+        encoder._run_layer = torch.compile(encoder._run_layer, dynamic=True)
+        extra.append("--torch_compile=false")
     logging.getLogger("hf_lr_extras").setLevel(logging.ERROR)
     print(f"\n## ESM-2 pretraining ({hardware()})")
     for precision in options.precisions:
         side, dtype = 8192 if GPU else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
         matrix = torch.randn(side, side, dtype=dtype, device=DEVICE)
-        rate = 2 * side**3 / min(interleaved({"product": partial(linear, matrix, matrix, matrix[0])}, 5, 3)["product"])
+        rate = (
+            2
+            * side**3
+            / min(interleaved({"product": partial(encoder.linear, matrix, matrix, matrix[0])}, 5, 3)["product"])
+        )
         for size in options.sizes:
             compare(size, precision == "bf16", options, extra, rate)
 

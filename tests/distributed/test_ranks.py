@@ -1,45 +1,18 @@
 """Real processes on loopback, started with the configs that we ship."""
 
 import itertools
-import os
-import shutil
-import socket
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
 
 from hf_lr_extras.cli import main
+from tests.distributed.launching import error_in_movement, halfway, launch, on_cpu
 from tests.distributed.worker import JOBS
 from tests.helpers import ROOT, pretrain_flags, read_json, saved_weights, write_fasta
 
 GPUS = torch.cuda.device_count()
-
-
-def launch(config, ranks, *command, options=(), **environment):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        options = [f"--main_process_port={free.getsockname()[1]}", "--main_process_ip=127.0.0.1", *options]
-    options += [f"--config_file={ROOT}/scripts/accelerate/{config}.yaml", f"--num_processes={ranks}"]
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-    done = subprocess.run(
-        [sys.executable, "-m", "accelerate.commands.launch", *options, *map(str, command)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, (
-        "\n".join(line for line in done.stderr.splitlines() if "[rank0]" in line) or done.stderr
-    )
-    return done
-
-
-def on_cpu(ranks, *command, **options):
-    return launch("cpu_processes" if ranks > 1 else "one_device", ranks, *command, CUDA_VISIBLE_DEVICES="", **options)
 
 
 def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
@@ -50,7 +23,8 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
     assert [*one["loop"].values(), *two["loop"].values()] == [[1, 0.75, 0.5, 0.25]] * 6
     assert one["resume"] == two["resume"] == [True] * 3
     assert [*one["partial"], *two["partial"]] == [(2, pytest.approx(0.8))] * 3
-    for job in JOBS.keys() - {"loop", "resume", "partial"}:
+    torch.testing.assert_close(two["blocks"], one["blocks"], rtol=0, atol=0)
+    for job in JOBS.keys() - {"loop", "resume", "partial", "blocks"}:
         engine = "DistributedDataParallel" if job.startswith("ddp") else "DTensor"
         assert two[job]["engine"] == engine != one[job]["engine"]
         assert two[job].get("rates") == one[job].get("rates")
@@ -68,12 +42,6 @@ def flags(tmp_path):
     return lambda output, **own: pretrain_flags(tmp_path / "proteins.fasta", tmp_path / output, **shared | own)
 
 
-def halfway(source, name):
-    """A copy of a finished run as it stood at step 4."""
-    later = shutil.ignore_patterns("*_results.json", "checkpoint-8")
-    return shutil.copytree(source, source.with_name(name), ignore=later)
-
-
 def assert_agree(folder, reference, world_size, engine, tolerance=2e-6):
     results = read_json(folder, "train_results.json")
     assert (results["world_size"], results["engine"]) == (world_size, engine)
@@ -86,13 +54,6 @@ def assert_agree(folder, reference, world_size, engine, tolerance=2e-6):
     tied = ["lm_head.decoder.weight"]  # Some engines save it beside the embeddings.
     weights = [{k: v for k, v in saved_weights(f).items() if k not in tied} for f in (folder, reference)]
     torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
-
-
-def error_in_movement(folder, reference, start):
-    """How far the weights are from the reference's, as a share of how far those have moved."""
-    keys = saved_weights(start)
-    ours, theirs, first = (torch.cat([saved_weights(f)[k].flatten() for k in keys]) for f in (folder, reference, start))
-    return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 
 def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path, flags):
@@ -113,21 +74,6 @@ def test_compiled_layers_under_ddp_which_splits_their_graphs_by_bucket(tmp_path,
     losses = [read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("one", "two")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
-
-
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
-def test_pretraining_under_deepspeed_equals_one_rank_and_resumes_exactly(tmp_path, flags):
-    def run(output):
-        command = ["-m", "hf_lr_extras.esm", *flags(output, use_cpu=None, ddp_backend="gloo")]
-        environment = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-        return launch("deepspeed_zero2", 2, *command, options=["--mixed_precision=no"], **environment)
-
-    main(["pretrain", *flags("one")])
-    run("two")
-    assert_agree(tmp_path / "two", tmp_path / "one", 2, "DeepSpeedEngine")
-    halfway(tmp_path / "two", "resumed")
-    assert "Resuming from" in run("resumed").stderr
-    assert_agree(tmp_path / "resumed", tmp_path / "two", 2, "DeepSpeedEngine", 0)
 
 
 @pytest.mark.cuda

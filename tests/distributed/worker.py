@@ -14,9 +14,9 @@ from accelerate.utils import gather_object
 from packaging.version import Version
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
-from hf_lr_extras import Muon, RAdam, get_scheduler
+from hf_lr_extras import AdamW, Muon, RAdam, get_scheduler
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.scheduler import unwrap
@@ -113,6 +113,26 @@ def partial_job(folder):
     return gather_object([(norm, (p.to_local() if mesh else p).item())])
 
 
+def blocks_job(folder):
+    """8-bit state on shards of unequal size, from the same gradients on any number of ranks."""
+    ranks = PartialState(cpu=True).num_processes
+    mesh, draw = (
+        torch.distributed.init_device_mesh("cpu", (2,)) if ranks > 1 else None,
+        torch.Generator().manual_seed(0),
+    )
+
+    def drawn():
+        tensor = torch.randn(5, 256, generator=draw).bfloat16()
+        return distribute_tensor(tensor, mesh, [Shard(0)]) if mesh else tensor
+
+    p = torch.nn.Parameter(drawn())
+    optimizer = AdamW([p], lr=0.01, state_bits=8)
+    for _ in range(5):
+        p.grad = drawn()
+        optimizer.step()
+    return [whole(p), whole(optimizer.state[p]["exp_avg"]), whole(optimizer.state[p]["scales"]).view(-1, 2)]
+
+
 def fully_shard_job(folder, kind=RAdam):
     """The packed ESM model under plain FSDP2: unbroken, and resumed from a sharded checkpoint."""
     ranks, batch = PartialState(cpu=True).num_processes, packed_batch()
@@ -153,6 +173,7 @@ JOBS = {
     "ddp muon": lambda folder: trainer_job(folder, optim="muon", optim_args="precision=float32, eps=1e-4"),
     "resume": resume_job,
     "partial": partial_job,
+    "blocks": blocks_job,
     "fully_shard": fully_shard_job,
     "fully_shard muon": lambda folder: fully_shard_job(folder / "muon", partial(Muon, precision="float32", eps=1e-4)),
 }

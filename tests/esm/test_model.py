@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from hf_lr_extras.esm.model import alphabets, loading
+from hf_lr_extras.esm.model import alphabets, initial, loading
 from hf_lr_extras.esm.model.alphabets import ESM2
 from hf_lr_extras.esm.model.encoder import packs_exactly
 from hf_lr_extras.esm.pretraining.masking import mask
@@ -21,7 +21,8 @@ RELEASED = "facebook/esm2_t6_8M_UR50D"
 def random_model(**changes):
     config = loading.new_config(3, 64, 4)
     config.update(changes)
-    model = loading.build_model(config, None, 0)
+    torch.manual_seed(0)
+    model = transformers.EsmForMaskedLM(config)
     for p in model.parameters():  # Biases and norms too, and large enough for attention to matter.
         p.data += 0.1 * torch.randn_like(p)
     return model
@@ -134,3 +135,23 @@ def test_the_8m_preset_and_the_tokenizer_are_the_released_ones():
     unused = {"_name_or_path", "architectures", "dtype", "hidden_act", "classifier_dropout"}
     assert {key for key in theirs if ours.get(key) != theirs[key]} <= unused
     assert loading.build_tokenizer().get_vocab() == transformers.AutoTokenizer.from_pretrained(RELEASED).get_vocab()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_proteins_of_full_length_with_many_targets_match_the_stock_model(device, autocast):
+    """Above 128 queries, CUDA may take another attention kernel. The longest here has about 150 in the last layer."""
+    stock, batch = random_model().to(device), packed_batch([1024, 129, 700]).to(device)
+    ours = EsmForMaskedLM.adopt(copy.deepcopy(stock))
+    assert batch.packed.row_counts[0] > 128
+    assert max(errors(packed_results(ours, batch, autocast), stock_results(stock, batch))) < (
+        0.05 if autocast else 5e-5
+    )
+
+
+@pytest.mark.parametrize("changes", [{}, {"position_embedding_type": "absolute", "tie_word_embeddings": False}])
+def test_weights_drawn_one_by_one_are_those_of_the_stock_constructor(changes):
+    config = loading.new_config(2, 16, 2)
+    config.update(changes)
+    transformers.set_seed(7)
+    expected = dict(transformers.EsmForMaskedLM(config).named_parameters())
+    torch.testing.assert_close(dict(initial.seeded_weights(config, 7)), expected, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """Other trainers, wrappers and loops. Each reads the rates that the updates used."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -140,3 +141,20 @@ def test_fsdp_that_would_silently_be_ddp_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(ValueError, match="FSDP was asked for"):
         trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("config", "launched", "precision"),
+    [
+        ({"bf16": {"enabled": "auto"}}, None, None),
+        ({"bf16": {"enabled": "auto"}}, "bf16", "bf16"),
+        ({"bf16": {"enabled": True}}, None, "bf16"),
+        ({"bf16": {"enabled": False}}, None, "no"),
+        ({"bf16": {"enabled": "auto"}, "fp16": {"enabled": True}}, None, "fp16"),
+    ],
+)
+def test_deepspeed_decides_the_precision_unless_it_says_auto(tmp_path, monkeypatch, config, launched, precision):
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    if launched:
+        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
+    assert {engines.precision_of_deepspeed(each) for each in (config, str(tmp_path / "ds.json"))} == {precision}

@@ -3,7 +3,6 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
 import transformers
 from safetensors import SafetensorError
 
@@ -43,13 +42,11 @@ def released_config(name: str, max_length: int) -> transformers.EsmConfig:
     return config
 
 
-def build_model(config: transformers.EsmConfig, name: str | None, seed: int) -> transformers.EsmForMaskedLM:
-    transformers.set_seed(seed)
-    if name is None:
-        return transformers.EsmForMaskedLM(config)
+def released_model(name: str, config: transformers.EsmConfig) -> transformers.EsmForMaskedLM:
+    """Its tensors are mapped from the files, so they take no memory of this process's own until they are changed."""
     try:
         model, report = transformers.EsmForMaskedLM.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+            name, config=config, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"model_name_or_path: cannot load the weights of {name}: {error}") from None

@@ -15,6 +15,7 @@ from hf_lr_extras.esm.pretraining import presets
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.settings import InputError, unknown
 from hf_lr_extras.trainer.arguments import TrainingArguments, flag
+from hf_lr_extras.trainer.engines import precision_of_deepspeed
 
 _METRICS = ("loss", "perplexity", "accuracy")
 _BY_TOKENS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
@@ -99,10 +100,12 @@ class PretrainArguments(TrainingArguments):
         if metric and metric not in _METRICS:
             raise unknown("metric_for_best_model", metric, _METRICS)
 
+        super().settle()
         deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         use_cpu = self.use_cpu or not (torch.accelerator.is_available() or deepspeed)
         cuda = torch.cuda.is_available() and not use_cpu
-        precision_chosen = self.fp16 or deepspeed or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        launched = precision_of_deepspeed(self.deepspeed) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        precision_chosen = self.fp16 or launched
         unless_typed = {
             "bf16": cuda and not precision_chosen and torch.cuda.is_bf16_supported(including_emulation=False),
             "greater_is_better": metric and metric == "accuracy",
@@ -132,6 +135,10 @@ class PretrainArguments(TrainingArguments):
             if typed[f"{event}_strategy"] == "epoch":
                 by_steps = type(getattr(self, f"{event}_strategy"))("steps")
                 self.write(**{f"{event}_strategy": by_steps, f"{event}_steps": math.ceil(per_epoch)})
+
+    @property
+    def place_model_on_device(self) -> bool:
+        return False  # It is built empty, and filled once its engine is known.
 
     @property
     def model_name(self) -> str:

@@ -24,8 +24,8 @@ class EsmForMaskedLM(stock.EsmForMaskedLM):
         return model
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Released weights keep their keys. A new model's "original" ones would be TensorFlow's gamma and beta."""
-        super().save_pretrained(*args, **{"save_original_format": bool(self.name_or_path), **kwargs})
+        """The "original" keys would be TensorFlow's gamma and beta."""
+        super().save_pretrained(*args, **{"save_original_format": False, **kwargs})
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """Keep the rotary frequencies in fp32 when the model is cast."""

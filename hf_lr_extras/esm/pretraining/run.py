@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import transformers
 from accelerate import PartialState
 from huggingface_hub import HfApi
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_lr_extras.esm.data.clusters import cluster_keys
 from hf_lr_extras.esm.data.corpus import prepare
 from hf_lr_extras.esm.data.order import Order
 from hf_lr_extras.esm.data.split import Proteins, evaluation_sample, split
-from hf_lr_extras.esm.model import loading
+from hf_lr_extras.esm.model import initial, loading
 from hf_lr_extras.esm.model.alphabets import ESM2
 from hf_lr_extras.esm.model.encoder import packs_exactly
 from hf_lr_extras.esm.pretraining import folder, presets, report, sizing
@@ -26,9 +28,8 @@ from hf_lr_extras.esm.pretraining.trainer import EsmTrainer
 from hf_lr_extras.files import read_json, write_json
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer import engines
+from hf_lr_extras.trainer import engines, sharding
 from hf_lr_extras.trainer.checkpoints import store
-from hf_lr_extras.trainer.overriding import overriding
 
 
 class Data(NamedTuple):
@@ -60,20 +61,32 @@ def load_data(args: PretrainArguments) -> Data:
 
 
 def build_trainer(args: PretrainArguments, config: Any, data: Data) -> EsmTrainer:
-    model = EsmForMaskedLM.adopt(loading.build_model(config, args.model_name_or_path, args.seed))
+    unset_hf_deepspeed_config()  # Or transformers would partition the models below for ZeRO-3 by itself.
+    if args.model_name_or_path is None:
+        weights = initial.seeded_weights(config, args.seed)
+    else:
+        transformers.set_seed(args.seed)  # For a contact head, if it has none.
+        weights = iter(loading.released_model(args.model_name_or_path, config).state_dict().items())
+    model = EsmForMaskedLM.adopt(initial.empty_model(config))
     model.compile_layers = args.compile_layers
     if not packs_exactly(config):
         logger.info("This is not a plain ESM-2 model, so it runs on the stock, padded forward pass.")
+    trainer = _new_trainer(model, args, data)
+
     assert args.max_length
-    packer = Packer(args.max_length, sizing.tokens_per_batch(args, model), args.process_index, args.world_size)
-    steps = {
-        "train_dataset": data.order and TrainingSteps(data.order, packer),
-        "eval_dataset": data.held_out and EvaluationSteps(data.held_out, packer),
-    }
-    tokenizer = loading.build_tokenizer()
+    tokens = sizing.tokens_per_batch(args, model, trainer.accelerator.state)
+    trainer.packer = Packer(args.max_length, tokens, args.process_index, args.world_size)
+    trainer.train_dataset = data.order and TrainingSteps(data.order, trainer.packer)
+    trainer.eval_dataset = data.held_out and EvaluationSteps(data.held_out, trainer.packer)
+    sharding.materialize(model, weights, trainer.accelerator, shard=data.order is not None)
+    return trainer
+
+
+def _new_trainer(model: EsmForMaskedLM, args: PretrainArguments, data: Data) -> EsmTrainer:
+    parts = {"eval_dataset": data.held_out, "processing_class": loading.build_tokenizer()}
     try:
         EsmTrainer.get_optimizer_cls_and_kwargs(args, model)  # Only for its errors, which train() would raise later.
-        return EsmTrainer(model, args, **steps, processing_class=tokenizer, no_context_perplexity=data.no_context)
+        return EsmTrainer(model, args, **parts, no_context_perplexity=data.no_context)
     except (ImportError, RuntimeError, ValueError) as error:  # Flags that clash, or that need another package.
         if isinstance(error, RuntimeError) and "install" not in str(error):
             raise
@@ -90,8 +103,8 @@ def pretrain(args: PretrainArguments) -> None:
     if data.order is None or (args.only_evaluates and data.held_out):
         folder.check_free_for_results(output)
         trainer = build_trainer(args, config, data._replace(order=None))
-        trainer.model.to(args.device)  # A sharding engine would place it only for training.
-        metrics = _evaluate(trainer)
+        with sizing.within_memory(args, trainer.packer.tokens_per_batch):
+            metrics = _evaluate(trainer)
         if args.is_main_process:
             with folder.writing(output):
                 write_json(output / folder.EVAL_RESULTS, metrics)
@@ -128,20 +141,18 @@ def _train(args: PretrainArguments, config: Any, data: Data, order: Order, outpu
     trainer = build_trainer(args, config, data)
     logger.info(
         "Training %s parameters on %s proteins, with %s held out: %s steps of %s tokens, %.1f passes.",
-        *(f"{count:,}" for count in (trainer.model.num_parameters(), len(order.proteins.members))),
+        *(f"{count:,}" for count in (trainer.parameter_count, len(order.proteins.members))),
         *(f"{count:,}" for count in (len(data.held_out.members) if data.held_out else 0, args.max_steps)),
         f"{order.tokens_per_step:,}",
         args.max_steps * order.tokens_per_step / order.tokens_per_epoch,
     )
-    results = trainer.train(checkpoint or False).metrics
-    if not (loss := trainer.current_loss()) <= diverged_loss(config):
-        raise trainer.divergence(loss)
-    evaluation = _evaluate(trainer) if data.held_out else {}
-    if trainer.is_fsdp_enabled:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    with sizing.within_memory(args, trainer.packer.tokens_per_batch):
+        results = trainer.train(checkpoint or False).metrics
+        if not (loss := trainer.current_loss()) <= diverged_loss(config):
+            raise trainer.divergence(loss)
+        evaluation = _evaluate(trainer) if data.held_out else {}
     with folder.staging(output, args.is_main_process) as staged:
-        with overriding(args, push_to_hub=False):
-            trainer.save_model(str(staged))
+        trainer.save_final_model(staged)
         if not args.is_main_process:
             return
         state, card = trainer.state, report.card_name(output)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from hf_lr_extras.esm.pretraining import folder
-from hf_lr_extras.esm.pretraining.batches import EvaluationSteps
+from hf_lr_extras.esm.pretraining.batches import EvaluationSteps, Packer
 from hf_lr_extras.esm.pretraining.masking import (
     IGNORED,
     Masked,
@@ -23,9 +23,11 @@ from hf_lr_extras.esm.pretraining.masking import (
     perplexity,
 )
 from hf_lr_extras.settings import RunError
+from hf_lr_extras.trainer import engines, sharding
 from hf_lr_extras.trainer.guard import MOST_SKIPS_IN_A_ROW
 from hf_lr_extras.trainer.overriding import overriding
 from hf_lr_extras.trainer.token_steps import Step, TokenBudgetTrainer
+from hf_lr_extras.weight_files import write_weights
 
 
 def _score(model: torch.nn.Module, batch: Masked) -> tuple[Tensor, Tensor]:
@@ -42,12 +44,14 @@ class _LogLastStep(TrainerCallback):
 class EsmTrainer(TokenBudgetTrainer):
     seconds_between_saves = 30 * 60
     control: Any
+    packer: Packer
 
     def __init__(self, *args: Any, no_context_perplexity: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.add_callback(_LogLastStep)
         self.no_context_perplexity = no_context_perplexity
         self.evaluations: dict[int, dict[str, float]] = {}
+        self.parameter_count = self.model.num_parameters()
         self._diverged_steps = 0
         self._start_interval()
 
@@ -105,6 +109,24 @@ class EsmTrainer(TokenBudgetTrainer):
     def saving(self, checkpoint: Path) -> Iterator[None]:
         with folder.writing(checkpoint), super().saving(checkpoint):
             yield
+
+    def save_final_model(self, target: Path) -> None:
+        """A stock fp32 model under any engine. Shards are gathered a file at a time."""
+        state = self.accelerator.state
+        if engines.sharding_engine(state) in (None, "FSDP1"):
+            with overriding(self.args, push_to_hub=False):
+                return self.save_model(str(target))
+        weights = sharding.whole_weights(self.model, state)
+        if not self.args.is_main_process:
+            for _ in weights:
+                pass
+            return
+        outline = {name: torch.empty(shape, device="meta") for name, shape in sharding.shapes(self.model).items()}
+        write_weights(target, outline, weights)
+        with overriding(self.model.config, dtype=torch.float32, architectures=["EsmForMaskedLM"]):
+            self.model.config.save_pretrained(target)
+        self.processing_class.save_pretrained(target)
+        torch.save(self.args, target / "training_args.bin")
 
     @contextmanager
     def pushing(self) -> Iterator[None]:

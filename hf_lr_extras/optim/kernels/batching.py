@@ -18,7 +18,7 @@ from torch import Tensor
 from hf_lr_extras.optim.kernels import formats, work
 from hf_lr_extras.optim.kernels.coefficients import Coefficients
 from hf_lr_extras.optim.kernels.staging import staged
-from hf_lr_extras.optim.kernels.state import conform, dense_gradient, local
+from hf_lr_extras.optim.kernels.state import conform, dense_gradient, first_element, local
 from hf_lr_extras.optim.kernels.work import Batch, Piece
 from hf_lr_extras.settings import InputError
 
@@ -30,7 +30,8 @@ class _Slot(NamedTuple):
     """A parameter whose state has been checked."""
 
     piece: Piece
-    """It has no gradient. Its tensors are aliases that keep their memory, so an address cannot come to mean another."""
+    """It has no gradient. Its tensors are aliases that keep their memory, so an address cannot come to mean another.
+    Its noise key is where it begins within the whole weight."""
     row: list[int]
     bits: int
     in_one_layout: bool
@@ -60,7 +61,14 @@ def _check(param: Tensor, state: dict[str, Any], bits: int) -> _Slot:
     weight, exp_avg, exp_avg_sq = (local(each).detach() for each in (param, state["exp_avg"], state["exp_avg_sq"]))
     if (grad.dtype, grad.device, grad.shape) != (weight.dtype, weight.device, weight.shape):
         raise InputError(f"a {grad.dtype} gradient of shape {tuple(grad.shape)} does not match its parameter")
-    piece = Piece(weight, _ABSENT, exp_avg, exp_avg_sq, None if extra is None else local(extra).detach(), 0)
+    piece = Piece(
+        weight,
+        _ABSENT,
+        exp_avg,
+        exp_avg_sq,
+        None if extra is None else local(extra).detach(),
+        first_element(param) or 0,
+    )
     in_one_layout = weight.stride() == exp_avg.stride() == grad.stride()
     return _Slot(piece, piece.row(), 8 if "scales" in state else 32, in_one_layout)
 
@@ -138,7 +146,7 @@ class GroupBatches:
         grads, self._grads = self._grads, []  # Holding on to them would keep their memory through the next pass.
 
         def noise_key(place: int) -> int:
-            return formats.noise_key(self._steps[place] + 1, self._indices[place])
+            return formats.noise_key(self._steps[place] + 1, self._indices[place]) + self._slots[place].piece.noise_key
 
         def piece(place: int) -> Piece:
             return self._slots[place].piece._replace(grad=grads[place], noise_key=noise_key(place))

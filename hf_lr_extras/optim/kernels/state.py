@@ -65,8 +65,10 @@ def _with_remainder(dtypes: dict[str, torch.dtype], param: Tensor) -> dict[str, 
 def conform(state: dict[str, Any], param: Tensor, bits: int) -> None:
     """Give ``state`` the tensors that the kernels expect for ``param``, keeping what it has learnt."""
     _check_fit(state.get("exp_avg"), param)
-    if bits == 8 and (param.dtype == torch.float64 or hasattr(param, "to_local")):
-        raise InputError("8-bit state cannot hold the moments of fp64 or sharded (FSDP2) parameters")
+    if bits == 8 and param.dtype == torch.float64:
+        raise InputError("8-bit state cannot hold the moments of fp64 parameters")
+    if hasattr(param, "to_local"):
+        return _conform_shard(state, param, bits)
     _convert_moments(state, param, bits)
 
     wide = torch.promote_types(param.dtype, torch.float32)
@@ -88,6 +90,37 @@ def conform(state: dict[str, Any], param: Tensor, bits: int) -> None:
     state["step"] = int(state.get("step", 0))
 
 
+def first_element(param: Any) -> int | None:
+    """Where this rank's part of a weight begins, if every rank's begins with a block of 8-bit state.
+
+    That holds on any number of ranks for a weight that is split by rows, each of which is whole blocks.
+    """
+    splits = [(axis, each) for axis, each in enumerate(getattr(param, "placements", ())) if not each.is_replicate()]
+    if not splits:
+        return 0
+    (axis, placement), *others = splits
+    if others or type(placement).__name__ != "Shard" or placement.dim or param.shape[1:].numel() % formats.BLOCK:
+        return None
+    rows_each = math.ceil(len(param) / param.device_mesh.size(axis))
+    return param.device_mesh.get_local_rank(axis) * rows_each * param.shape[1:].numel()
+
+
+def _conform_shard(state: dict[str, Any], param: Any, bits: int) -> None:
+    """The state is split as the weight is, the scales too. A weight that cannot be split by blocks gets 32 bits."""
+    own = {key: local(value) for key, value in state.items()}
+    in_rows = param.dim() > 1 and param.shape[1:].numel() % formats.BLOCK == 0 and first_element(param) is not None
+    conform(own, shard := local(param).detach(), bits if in_rows else 32)
+    state.clear()
+    for key, value in own.items():
+        if key in formats.STATE_TENSORS:
+            row = (param.shape[1:].numel() // formats.BLOCK, 2) if key == "scales" else param.shape[1:]
+            whole = torch.empty(*param.shape[:1], *row, device="meta") if key == "scales" else param
+            value = value.view(len(shard), *row) if key == "scales" else value
+            layout = {"shape": whole.shape, "stride": whole.stride()}
+            value = type(param.data).from_local(value, param.device_mesh, param.placements, **layout)
+        state[key] = value
+
+
 def _convert_moments(state: dict[str, Any], param: Tensor, bits: int) -> None:
     if "exp_avg" not in state or ("scales" in state) == (bits == 8):
         return
@@ -95,5 +128,5 @@ def _convert_moments(state: dict[str, Any], param: Tensor, bits: int) -> None:
     if bits == 8:
         first, second, state["scales"] = formats.encode_moments(first.float(), second.float(), 0.5, 0.5)
     else:
-        first, second = formats.decode_moments(first, second, state.pop("scales"))
+        first, second = formats.decode_moments(first, second, state.pop("scales").view(-1, 2))
     state["exp_avg"], state["exp_avg_sq"] = first.view(param.shape), second.view(param.shape)

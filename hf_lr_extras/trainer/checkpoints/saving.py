@@ -24,6 +24,7 @@ _WRITER = re.compile(r"(?:/__|pp_rank_|_state_)(\d+)[_.]")
 class Saver:
     def __init__(self, trainer: Any, seconds_between_saves: float = math.inf) -> None:
         self.trainer, self.seconds_between_saves = trainer, seconds_between_saves
+        self.is_saving = False
         self.last: Path | None = None
         self.last_healthy: Path | None = None
         self._listener, self._saved_at = Listener(), time.monotonic()
@@ -50,7 +51,7 @@ class Saver:
             store.begin(folder)
         trainer.accelerator.wait_for_everyone()
         try:
-            with overriding(args, save_total_limit=None, push_to_hub=False):
+            with overriding(args, save_total_limit=None, push_to_hub=False), overriding(self, is_saving=True):
                 yield
             if trainer.replay is not None and not args.save_only_model:
                 trainer.replay.save(folder)
