@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 
 from hf_lr_extras.cli import main
 from hf_lr_extras.esm.data.corpus import Corpus, prepare
-from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.order import Mixture
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
 from hf_lr_extras.esm.pretraining import folder
 from hf_lr_extras.esm.pretraining.batches import Packer, TrainingSteps
+from hf_lr_extras.plan.stages import Stage, Stages
 from hf_lr_extras.scheduler import unwrap
 from tests.helpers import (
     ROOT,
@@ -38,7 +39,7 @@ def trainer_for(output, optim, **flags):
 
 def fifth_step(corpus):
     proteins = split(corpus, None, None, 0.2)[0]
-    batch = TrainingSteps(Order(proteins, 32, 64, 0), Packer(32, 128))[5].batches[0]
+    batch = TrainingSteps(Mixture([proteins], [1], 32, 0), Packer(32, 128), Stages([Stage(0, 0, 64)]))[5].batches[0]
     return {"data": proteins.digest()}, [batch.packed.input_ids.tolist(), batch.labels.tolist()]
 
 

@@ -8,6 +8,10 @@ from typing import Any
 _COMMANDS = {
     "preview": "draw a learning-rate schedule from training flags, a config file or a checkpoint",
     "pretrain": "pretrain, continue or evaluate an ESM-2 protein model",
+    "compare": "compare the settings, results and curves of runs",
+    "average": "average the weights of checkpoints",
+    "score": "score the mutations of a protein",
+    "embed": "write a vector for each protein",
 }
 
 

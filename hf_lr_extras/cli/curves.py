@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_lr_extras.esm.pretraining import presets
+from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.optim.registry import OPTIMIZERS
 from hf_lr_extras.plan import advice
+from hf_lr_extras.plan.cooldown import Cooldown
 from hf_lr_extras.plan.flags import Flags
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.schedules import SCHEDULES
@@ -19,7 +21,7 @@ from hf_lr_extras.schedules.spellings import SPELLINGS
 from hf_lr_extras.settings import InputError, number, overridden, read_mapping, unknown
 from hf_lr_extras.trainer.checkpoints import store
 
-FLAGS = (*Flags.model_fields, "steps_per_epoch", "model_size")
+FLAGS = (*Flags.model_fields, "steps_per_epoch", "model_size", "recipe")
 _SEQUENCE_FILE = re.compile(r"\.(fasta|faa?|fas|a[23]m)\b", re.IGNORECASE)
 
 
@@ -42,9 +44,9 @@ class Drawing:
 def read_saved_flags(path: str) -> SavedFlags:
     """A config file, an ``optimizer_config`` file, a checkpoint, or an output folder for its newest checkpoint."""
     if Path(path).is_dir():
-        for folder in (Path(path), *store.newest_first(Path(path))):
-            if not (folder / store.UNFINISHED).exists() and (manifest := store.read_manifest(folder)):
-                return SavedFlags(manifest["flags"], manifest)
+        if folder := store.newest_with_manifest(Path(path)):
+            manifest = store.earlier_run(folder)
+            return SavedFlags(manifest["flags"], manifest)
         raise InputError(f"{path} holds no checkpoint saved by hf-lr-extras; for a stock one, give its flags")
     flags = read_mapping(path)
     if flags.keys() & OPTIMIZERS.keys():
@@ -59,7 +61,14 @@ def read_saved_flags(path: str) -> SavedFlags:
 
 def _for_pretraining(flags: dict[str, Any]) -> bool:
     """Whether these are flags of ``hf-lr-extras pretrain``, which has defaults of its own."""
-    own = flags.keys() & {"model_size", "cluster_file", "validation_share", "tokens_per_batch", "sequence_column"}
+    own = flags.keys() & {
+        "model_size",
+        "recipe",
+        "cluster_file",
+        "validation_share",
+        "tokens_per_batch",
+        "sequence_column",
+    }
     return bool(own or _SEQUENCE_FILE.search(str(flags.get("train_file"))))
 
 
@@ -82,19 +91,23 @@ def drawing(
     unused, pretraining = _unused(flags), defaults_of == "pretrain" if defaults_of else _for_pretraining(flags)
     # A checkpoint's max_steps is only how long that run came to be. For the Trainer, a given one beats epochs.
     if pretraining or manifest:
-        flags = overridden(saved.flags, typed, presets.ALTERNATIVES)
-    plan = (presets.plan_pretraining if pretraining else Plan.read)(flags, manifest.get("defaults", {}))
+        flags = overridden(saved.flags, typed, recipes.ALTERNATIVES)
+    plan = (recipes.plan_pretraining if pretraining else Plan.read)(flags, manifest.get("defaults", {}))
     per_epoch = flags.get("steps_per_epoch") and number(flags["steps_per_epoch"])
     plan = plan.sized(Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch, manifest)
+    if plan.flags.cooldown is not None and not manifest:
+        raise InputError("cooldown starts from a checkpoint; give one as the first argument")
+    if plan.needs_speed:
+        raise InputError("max_steps is a time, which only a run can turn into steps; give steps or tokens to preview")
     if plan.run.steps is None and "num_train_epochs" in flags:
         raise InputError("num_train_epochs needs --steps_per_epoch, since preview reads no data")
     plan.check_length()
 
     name, notes = " ".join(filter(None, [label, plan.flags.lr_scheduler_type])), []
-    curve = plan.curve() if plan.schedule else _stock_curve(plan)
+    curve: Curve = plan.curve() if plan.schedule else _stock_curve(plan)
     title = " ".join(filter(None, [label, str(curve)])) if plan.schedule else name
     last_stage_start, _ = plan.outline()[-1]
-    steps = plan.run.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
+    steps = plan.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
     if plan.run.steps is None:
         notes.append(f"No --max_steps is given, so {steps:,} steps are drawn.")
     if unused and not manifest:  # Such flags may be those of any program.
@@ -107,10 +120,20 @@ def drawing(
     curves: dict[str, Curve] = {name: curve}
     for rule, own in zip(plan.rules, plan.rule_curves(), strict=True):
         curves[f"{name} for {rule.pattern}"] = own or Scaled(curve, _constant(rule.multiplier))
-    kind, settings, _ = plan.optimizer
+    curves, outline = {label: plan.on_clock(each) for label, each in curves.items()}, plan.outline()
+    begun = manifest.get("cooldown") and Cooldown(**manifest["cooldown"])
+    for cooldown in [begun, plan.cooldown] if plan.cooldown not in (None, begun) else [plan.cooldown]:
+        if cooldown:
+            curves = {label: partial(_cooled, each, cooldown) for label, each in curves.items()}
+            outline = [*(stage for stage in outline if stage[0] < cooldown.position), (cooldown.position, "cooldown")]
+    curve, (kind, settings, _) = curves[name], plan.optimizer
     if kind and (share := kind.own_warmup):
         curves[f"{name} x {kind.own_warmup_label}"] = Scaled(curve, lambda step: share(settings, step + 1))
-    return Drawing(title, steps, curves, plan.outline(), manifest.get("position"), notes + advice.cautions(plan, steps))
+    return Drawing(title, steps, curves, outline, manifest.get("position"), notes + advice.cautions(plan, steps))
+
+
+def _cooled(curve: Curve, cooldown: Cooldown, position: int) -> float:
+    return curve(min(position, cooldown.position)) * cooldown(position)
 
 
 def _constant(value: float) -> Callable[[int], float]:

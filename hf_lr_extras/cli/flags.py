@@ -63,7 +63,15 @@ def read_command_line(argv: list[str], lists: Collection[str] = ()) -> CommandLi
 
 def training_flags(argv: list[str], alternatives: Any = ()) -> dict[str, Any]:
     """The flags of one config file, under those that are typed."""
-    lists = ("train_file", "validation_file", "report_to", "label_names", "include_for_metrics", "optim_target_modules")
+    lists = (
+        "train_file",
+        "train_weights",
+        "validation_file",
+        "report_to",
+        "label_names",
+        "include_for_metrics",
+        "optim_target_modules",
+    )
     sources, typed = read_command_line(argv, lists)
     if len(sources) > 1:
         raise InputError(f"give one config file, not {' and '.join(sources)}")

@@ -1,7 +1,14 @@
 """``hf-lr-extras pretrain``."""
 
+import time
+from pathlib import Path
+from typing import Any
+
 from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
-from hf_lr_extras.esm.pretraining import presets
+from hf_lr_extras.esm.pretraining import presets, recipes
+from hf_lr_extras.files import read_json
+from hf_lr_extras.settings import InputError, overridden, present
+from hf_lr_extras.trainer.checkpoints import store
 
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
 A YAML or JSON file of flags may come first. --help_all lists the other flags of TrainingArguments that apply.
@@ -12,23 +19,35 @@ example:
 _SECTIONS = {
     "data": (
         *("train_file", "validation_file", "dataset_name", "cluster_file", "validation_share", "max_eval_samples"),
-        *("sequence_column", "allow_nucleotides", "cache_dir"),
+        *("train_weights", "sequence_column", "alphabet", "cache_dir"),
     ),
-    "model and length": ("model_size", "model_name_or_path", "max_steps", "max_length", "tokens_per_step", "seed"),
+    "model and length": (
+        "model_size",
+        "model_name_or_path",
+        "recipe",
+        "max_steps",
+        "max_length",
+        "tokens_per_step",
+        "seed",
+    ),
     "optimizer and schedule": (
         *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "optim_args"),
-        *("weight_decay", "plugin"),
+        *("weight_decay", "mlm_probability", "cooldown", "plugin"),
     ),
     "memory and speed": ("tokens_per_batch", "bf16", "torch_compile", "gradient_checkpointing"),
+    "an assay to follow": ("wild_type", "mutations", "offset"),
     "output": ("output_dir", "resume_from_checkpoint", "logging_steps", "eval_steps", "save_steps", "report_to"),
 }
 
 
 def main(argv: list[str]) -> None:
-    flags = training_flags(argv, presets.ALTERNATIVES)
+    started = time.monotonic()
+    flags = training_flags(argv, recipes.ALTERNATIVES)
     if flags.keys() & {"help", "help_all"}:
         return _print_help("help_all" in flags)
-    presets.plan_pretraining(flags)  # Most mistakes show here, seconds before torch is imported.
+    if "cooldown" in flags:
+        flags = _over_the_checkpoints_flags(flags)
+    recipes.plan_pretraining(flags)  # Most mistakes show here, seconds before torch is imported.
 
     import transformers
 
@@ -37,8 +56,31 @@ def main(argv: list[str]) -> None:
     from hf_lr_extras.trainer.engines import leave_together
 
     transformers.logging.disable_progress_bar()  # Those of loading and saving; the run keeps its own.
-    pretrain(build_arguments(PretrainArguments, flags))
+    pretrain(build_arguments(PretrainArguments, flags), started)
     leave_together()
+
+
+def _over_the_checkpoints_flags(typed: dict[str, Any]) -> dict[str, Any]:
+    """In a cooldown, the flags that are not typed are those of the run that it starts from."""
+    named = Path(str(typed.get("resume_from_checkpoint")))
+    beside_it = (
+        f"{named.resolve().parent}-cooled-{named.name.rpartition('-')[2]}" if named.is_dir() else "trainer_output"
+    )
+    typed = {"output_dir": beside_it} | typed
+    checkpoint = store.newest_with_manifest(Path(typed["output_dir"])) or store.newest_with_manifest(named)
+    if checkpoint is None:
+        raise InputError(
+            "--cooldown starts from a checkpoint: give --resume_from_checkpoint, or the run's --output_dir"
+        )
+    manifest = store.read_manifest(checkpoint)
+    if (saved := manifest.get("command")) is None:  # Version 1 has only these.
+        identity = read_json(checkpoint.parent / "run.json")
+        saved = {name: value for name, value in manifest["flags"].items() if name != "steps_per_epoch"}
+        saved |= {name: identity.get(name) for name in ("seed", "data_seed", "max_length")}
+        saved["model_size" if identity.get("model") in presets.PRESETS else "model_name_or_path"] = identity.get(
+            "model"
+        )
+    return overridden(present(saved), typed, recipes.ALTERNATIVES)
 
 
 def _print_help(everything: bool) -> None:

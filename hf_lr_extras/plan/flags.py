@@ -37,6 +37,7 @@ class Flags(Settings):
     weight_decay: NonNegative
     max_steps: Any = None
     num_train_epochs: NonNegative | None = None
+    cooldown: Any = None
     lr_scheduler_kwargs: Any = None
     optim_args: Any = None
     optimizer_config: Any = None

@@ -2,14 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 from hf_lr_extras.plan import agreement
+from hf_lr_extras.plan.cooldown import Cooldown
 from hf_lr_extras.plan.flags import STOCK_DEFAULTS, Flags, GroupRule
 from hf_lr_extras.plan.optimizer_config import OptimizerConfig
+from hf_lr_extras.plan.stages import Stages
 from hf_lr_extras.schedules import SCHEDULES, Run, Schedule
 from hf_lr_extras.schedules.lengths import Span, parse_length, parse_warmup_flag
 from hf_lr_extras.settings import InputError, check_size, number, parse_mapping, present
@@ -29,7 +31,12 @@ class Plan:
     rules: tuple[GroupRule, ...]
     length: int | Span | None
     run: Run
-    """Its ``steps`` are ``None`` until ``sized`` knows enough."""
+    """What the schedule is resolved for."""
+    steps: int | None = None
+    """The step at which the run ends; ``None`` until ``sized`` knows enough."""
+    cooldown: Cooldown | None = None
+    earlier: Mapping[str, Any] | None = None
+    """The manifest of the checkpoint that the run goes on from."""
 
     @classmethod
     def read(cls, typed: Mapping[str, Any], defaults: Mapping[str, Any]) -> "Plan":
@@ -51,6 +58,8 @@ class Plan:
         rules = tuple(GroupRule.parse(*rule) for rule in parse_mapping(flags.lr_groups, "lr_groups").items())
         flags = flags.model_copy(update={**optimizer.flags, "lr_scheduler_type": name, "warmup_steps": warmup})
 
+        if flags.cooldown is not None:
+            flags = flags.model_copy(update={"cooldown": parse_length_flag("cooldown", flags.cooldown)})
         by_epochs = "max_steps" not in typed and flags.num_train_epochs is not None
         length = None if by_epochs or flags.max_steps is None else parse_length_flag("max_steps", flags.max_steps)
         run = Run(flags.learning_rate, tokens_per_step=flags.tokens_per_step)
@@ -59,7 +68,9 @@ class Plan:
 
     @classmethod
     def of_checkpoint(cls, manifest: Mapping[str, Any]) -> "Plan":
-        return cls.read(manifest["flags"], manifest["defaults"]).sized(manifest["flags"]["steps_per_epoch"])
+        """The plan whose curve a checkpoint was on, before any cooldown."""
+        flags = manifest["flags"] | {"cooldown": None}
+        return cls.read(flags, manifest["defaults"]).sized(flags["steps_per_epoch"])
 
     def sized(
         self,
@@ -68,36 +79,81 @@ class Plan:
         steps: int | None = None,
     ) -> "Plan":
         """This plan for data of a known size, going on from a checkpoint with the manifest ``earlier``."""
-        run, epochs = replace(self.run, steps=None, steps_per_epoch=steps_per_epoch), self.flags.num_train_epochs
-        if steps is None and self.length is not None:
-            steps = run.to_steps(self.length, "max_steps")
-        elif steps is None and epochs is not None and steps_per_epoch:
-            # Where an epoch is whole steps, this is the product in floating point that transformers takes.
-            steps = math.ceil(
-                steps_per_epoch * (Fraction(str(epochs)) if isinstance(steps_per_epoch, Fraction) else epochs)
-            )
-        plan = replace(self, run=replace(run, steps=steps))
-        return plan._keeping_finished_warmups(earlier) if earlier else plan
+        run = Run(self.run.peak_lr, None, steps_per_epoch, self.flags.tokens_per_step)
+        if len(self.stages) > 1:
+            run = replace(run, step_at=self.stages.step_at)
+        steps = self._length_in_steps(run) if steps is None else steps
+        cooldown = (
+            Cooldown.after(earlier, self.flags.cooldown, run) if earlier and self.flags.cooldown is not None else None
+        )
+        run = replace(run, steps=steps)
+        if self._schedule_follows_tokens and steps is not None:
+            first, now = self.stages[0].tokens_per_step, self.stages[-1].tokens_per_step
+            per_epoch = steps_per_epoch and Fraction(steps_per_epoch) * now / first
+            run = Run(run.peak_lr, math.ceil(self.stages.tokens_at(steps) / first), per_epoch, first)
+        ends_at = cooldown.first_step + cooldown.steps if cooldown else steps
+        plan = replace(self, run=run, steps=ends_at, cooldown=cooldown, earlier=earlier)
+        return plan._keeping_finished_warmups(earlier) if earlier and steps and not cooldown else plan
+
+    def _length_in_steps(self, run: Run) -> int | None:
+        epochs = self.flags.num_train_epochs
+        if self.seconds and "timed" in self.defaults:
+            return None if self.needs_speed else self.defaults["timed"]["steps"]
+        if self.length is not None:
+            return run.to_steps(self.length, "max_steps")
+        if epochs is None or not run.steps_per_epoch:
+            return None
+        if isinstance(run.steps_per_epoch, int):  # The product in floating point that transformers takes.
+            return math.ceil(epochs * run.steps_per_epoch)
+        return run.to_steps(parse_length(f"{epochs:.12f} epochs"), "num_train_epochs")
+
+    @property
+    def seconds(self) -> float:
+        """The length of the run if it is given as a time, and otherwise 0."""
+        return float(self.length.amount) if isinstance(self.length, Span) and self.length.unit == "second" else 0.0
+
+    @property
+    def needs_speed(self) -> bool:
+        """Whether the length is a time that has not been turned into steps yet."""
+        return self.flags.cooldown is None and self.seconds not in (0, self.defaults.get("timed", {}).get("seconds"))
+
+    @property
+    def stages(self) -> Stages:
+        return Stages.parse(self.defaults.get("stages"))
+
+    @property
+    def _schedule_follows_tokens(self) -> bool:
+        """Then it is laid out in steps of the first stage's size, and a change of that size does not move the rate."""
+        in_tokens = self.length is None or (isinstance(self.length, Span) and self.length.unit in ("token", "epoch"))
+        return in_tokens and len({stage.tokens_per_step for stage in self.stages}) > 1
+
+    def on_clock(self, curve: Callable[[int], float]) -> Callable[[int], float]:
+        """A curve that is resolved for ``run``, as a function of the updates made."""
+        if not self._schedule_follows_tokens:
+            return curve
+        stages = self.stages
+        return lambda position: curve(stages.tokens_at(position) // stages[0].tokens_per_step)
 
     def check_length(self) -> None:
         """For the commands. The Trainer takes any length, as the stock one does."""
-        if self.run.steps is not None and not 1 <= self.run.steps <= MOST_STEPS:
-            raise InputError(f"max_steps comes to {self.run.steps:.3g}, but it should be from 1 to {MOST_STEPS:,}")
+        if self.steps is not None and not 1 <= self.steps <= MOST_STEPS:
+            raise InputError(f"max_steps comes to {self.steps:.3g}, but it should be from 1 to {MOST_STEPS:,}")
 
     def record(self) -> dict[str, Any]:
-        """The plan's part of a checkpoint's manifest."""
+        """The plan's part of a checkpoint's manifest. In a cooldown, the flags are those of the curve that it left."""
         per_epoch = self.run.steps_per_epoch
         sizes = {
-            "max_steps": self.run.steps,
+            "max_steps": f"{self.stages.tokens_at(self.steps or 0)} tokens"
+            if self._schedule_follows_tokens
+            else self.run.steps,
             "steps_per_epoch": float(per_epoch) if isinstance(per_epoch, Fraction) else per_epoch,
         }
         flags = {name: value for name, value in self.typed.items() if name != "num_train_epochs"} | sizes
-        return {
-            "optim": self.flags.optim,
-            "flags": flags,
-            "defaults": self.defaults,
-            "warmup_basis": self.run.warmup_basis,
-        }
+        record = {"flags": flags, "defaults": self.defaults, "warmup_basis": self.run.warmup_basis}
+        if self.cooldown and self.earlier and "defaults" in self.earlier:
+            left = self.earlier["flags"] | {"cooldown": self.typed["cooldown"]}
+            record |= {"flags": left, "warmup_basis": self.earlier.get("warmup_basis")}
+        return record | {"optim": self.flags.optim, "cooldown": self.cooldown and asdict(self.cooldown)}
 
     # The curves.
 
@@ -131,6 +187,8 @@ class Plan:
         return [(0, "warm-up"), after_warmup] if self.stock_warmup() else [after_warmup]
 
     def schedule_text(self) -> str:
+        if self.cooldown is not None:
+            return str(self.cooldown)
         if self.schedule is not None:
             text = str(self.curve())
         else:
@@ -147,10 +205,12 @@ class Plan:
 
     def _keeping_finished_warmups(self, earlier: Mapping[str, Any]) -> "Plan":
         """A finished warm-up stays finished when the run gets longer, unless its own setting has changed."""
-        position, was_kept = earlier["position"], earlier.get("warmup_basis")
-        basis = was_kept or earlier["flags"]["max_steps"]
+        position, was_kept = earlier["position"] or 0, earlier.get("warmup_basis")
+        if self._schedule_follows_tokens:
+            position = self.stages.tokens_at(position) // self.stages[0].tokens_per_step
         with contextlib.suppress(InputError):  # Settings that do not fit the earlier run have changed.
             before = Plan.of_checkpoint(earlier) if "defaults" in earlier else self  # The stock Trainer records none.
+            basis = was_kept or (earlier["flags"]["max_steps"] if before is self else before.run.steps)
             kept, moved = self._warmups(basis), self._warmups(None)
             unchanged = list(map(len, before._warmups(basis))) == list(map(len, kept))
             falls_back = sum(position in steps for steps in moved) > sum(position in steps for steps in kept)

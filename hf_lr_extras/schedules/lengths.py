@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Annotated, Any
@@ -11,6 +12,8 @@ from pydantic import PlainSerializer, PlainValidator
 from hf_lr_extras.settings import SIZES, InputError, number, whole
 
 _LENGTH = re.compile(r"(?P<amount>[\d_.]+(?:e[+-]?\d{1,2})?)\s*(?P<size>[kmbt])?\s*(?P<unit>%|(?:step|epoch|token)s?)?")
+_TIME = re.compile(r"(?P<amount>[\d.]+)\s*(?P<unit>s|secs?|seconds?|mins?|minutes?|h|hrs?|hours?|d|days?)")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ def parse_length(value: Any) -> int | Span:
     first, limited, limit = text.lower().partition(" up to ")
     if limited and isinstance(length := parse_length(first), Span):
         return replace(length, text=text, most=whole(limit.strip()))
+    if time := _TIME.fullmatch(text.lower()):
+        return Span(Fraction(str(number(time["amount"]))) * _SECONDS[time["unit"][0]], "second", text)
     match = _LENGTH.fullmatch(text.lower())
     if not match:
         raise InputError(f'{value!r} is not a length; write steps (2000), "10%", "2 epochs" or "5B tokens", from 0 up')
@@ -82,6 +87,8 @@ class Run:
     """Inside a sequence, the length of the phase."""
     warmup_basis: int | None = None
     """Where a run has been made longer after its warm-up, the length that the warm-up is still measured against."""
+    step_at: Callable[[Fraction], int] | None = None
+    """Where steps have had several sizes, the step by which so many tokens are used."""
 
     @property
     def horizon(self) -> int | None:
@@ -95,9 +102,13 @@ class Run:
         steps_per_unit, needs = {
             "share": (self.steps, "the run's length (max_steps)"),
             "epoch": (self.steps_per_epoch, "the steps per epoch (a dataset with a length, or steps_per_epoch)"),
+            "second": (None, "a measured speed, as only the max_steps of hf-lr-extras pretrain has"),
             "token": (self.tokens_per_step and Fraction(1, self.tokens_per_step), "tokens_per_step"),
         }[length.unit]
         if not steps_per_unit:
             raise InputError(f"{setting} is {length.text!r}, which needs {needs}; give that, or write it in steps")
-        steps = math.ceil(length.amount * Fraction(steps_per_unit))
+        exact = length.amount * Fraction(steps_per_unit)
+        steps = math.ceil(exact)
+        if self.step_at and self.tokens_per_step and length.unit != "share":
+            steps = self.step_at(exact * self.tokens_per_step)
         return steps if length.most is None else min(steps, length.most)

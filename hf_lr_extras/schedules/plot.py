@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from os import PathLike
-from typing import IO
+from typing import Any
 
 Curve = Callable[[int], float]
 Points = list[tuple[int, float]]
@@ -46,27 +45,27 @@ def trace(curve: Curve, steps: int, columns: int) -> Points:
     return sorted(points.items())
 
 
-def draw(panels: Mapping[str, Mapping[str, Points]], file: str | PathLike[str] | IO[str], kind: str) -> None:
-    """Write a PNG or SVG with one panel for each quantity, each holding labelled lines over the step."""
+def draw(panels: Mapping[str, Mapping[str, Points]], file: Any, kind: str, x_label: str = "step") -> None:
+    """Write a PNG or SVG with one panel for each quantity, each holding labelled lines.
+
+    Each line is drawn thinner than the one before, so that it cannot hide an equal one.
+    """
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         figure = Figure(figsize=(9, 1 + 2.6 * len(panels)), layout="constrained")
         column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+        colours: dict[str, str] = {}
         for axes, (quantity, lines) in zip(column, panels.items(), strict=True):
-            drawn = [
-                axes.plot(
-                    [x for x, _ in line],
-                    [y for _, y in line],
-                    linewidth=1.3,
-                    marker="o" if len(line) <= 20 else "",
-                    markersize=3,
-                )[0]
-                for line in lines.values()
-            ]
+            drawn = []
+            for number, (label, points) in enumerate(lines.items()):
+                thickness = 1.2 + min(0.9, 3.6 / len(lines)) * (len(lines) - 1 - number)
+                style: dict[str, Any] = {"marker": "o" if len(points) <= 20 else "", "markersize": 2 + 1.5 * thickness}
+                style |= {"color": colours.setdefault(label, f"C{len(colours)}"), "linewidth": thickness}
+                drawn += axes.plot([x for x, _ in points], [y for _, y in points], **style)
             axes.legend(drawn, list(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
             axes.set_ylabel(quantity)
             axes.grid(alpha=0.3)
-        column[-1].set_xlabel("step")
+        column[-1].set_xlabel(x_label)
         figure.savefig(file, format=kind, dpi=120)

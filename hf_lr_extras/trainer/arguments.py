@@ -70,6 +70,9 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     )
     layerwise_lr_decay: float | None = flag("Each layer's rate is this share of the rate of the layer above it.")
     tokens_per_step: int | None = flag("Tokens in one update over all devices; it allows lengths in tokens.")
+    cooldown: float | str | None = flag(
+        "With a checkpoint: go from its rate straight down to 0 over this length, and end."
+    )
     # For each field that we set, its "typed" and its "shown" value. As a field, it survives to_dict() and replace().
     written_flags: dict | str | None = flag(argparse.SUPPRESS)
 
@@ -183,13 +186,20 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
             values["warmup_steps"] = float(warmup)
         for name, enum in (("optim", OptimizerNames), ("lr_scheduler_type", SchedulerType)):
             values[name] = enum(values[name]) if values[name] in list(enum) else Name(values[name])
-        self.write(**values, max_steps=-1 if plan.length is None or plan.run.steps is None else plan.run.steps)
+        by_epochs = plan.length is None and plan.cooldown is None
+        self.write(**values, max_steps=-1 if by_epochs or plan.steps is None else plan.steps)
 
     # The stock methods that would not know our names.
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         plan = self.plan()
-        if plan.schedule or plan.rules or plan.flags.layerwise_lr_decay != 1 or isinstance(plan.length, Span):
+        if (
+            plan.schedule
+            or plan.rules
+            or plan.flags.layerwise_lr_decay != 1
+            or isinstance(plan.length, Span)
+            or self.cooldown
+        ):
             _refuse_other_trainers("transformers.", "create_scheduler")
         return plan.sized(None, steps=num_training_steps).stock_warmup()
 

@@ -45,6 +45,10 @@ def unscaled_rates(optimizer: Optimizer) -> list[float]:
 
 def build_scheduler(plan: Plan, optimizer: Optimizer, stock: Any) -> Any:
     """The scheduler for ``optimizer``. ``stock`` is the one that transformers built, if the plan names one of its."""
+    if plan.cooldown is not None:
+        if len(plan.cooldown.rates) != len(optimizer.param_groups):
+            raise InputError("the checkpoint to cool down from has other parameter groups than this run")
+        return Scheduler(optimizer, [plan.cooldown] * len(plan.cooldown.rates), plan.cooldown.rates)
     rule_curves = plan.rule_curves()
     if type(stock) not in (LambdaLR, type(None)):
         if any(rule_curves):
@@ -58,6 +62,6 @@ def build_scheduler(plan: Plan, optimizer: Optimizer, stock: Any) -> Any:
     for index, (group, ratio) in enumerate(zip(optimizer.param_groups, ratios, strict=True)):
         split = Split.of(group)
         ours = (rule_curves[split.rule] if split and split.has_rule else None) or main
-        curves.append(ours or stock.lr_lambdas[index])
+        curves.append(plan.on_clock(ours or stock.lr_lambdas[index]))
         scales.append(ratio * (split.factor if split else 1.0) if ours else stock.base_lrs[index])
     return Scheduler(optimizer, curves, scales)

@@ -90,7 +90,8 @@ class TokenBudgetTrainer(Trainer):
             tokens_left = (self.state.max_steps - self.state.global_step) * self.args.tokens_per_step
             logs |= {"tokens_per_second": round(speed), "seconds_left": round(tokens_left / speed)}
             self._tokens_since_log, self._clock_started = 0, 0.0
+        logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
         # To the stock loop the whole run is one epoch.
-        epoch = self.train_dataset and float(self.state.global_step / self.train_dataset.steps_per_epoch)
+        epoch = self.train_dataset and self.train_dataset.epochs_at(self.state.global_step)
         with overriding(self.state, epoch=epoch):
             super().log(logs, *args, **kwargs)

@@ -19,6 +19,7 @@ from hf_lr_extras.optim.adapting import has_16_bit_weights
 from hf_lr_extras.plan import advice
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
+from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer import building, engines, targets
 from hf_lr_extras.trainer.arguments import ArgumentsMixin, plan_of
 from hf_lr_extras.trainer.checkpoints import resuming, store
@@ -53,7 +54,10 @@ class TrainerMixin(Hooks):
         if resume_from_checkpoint is None and trial is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         checkpoint = self.choose_checkpoint(resume_from_checkpoint)
-        self._earlier = store.earlier_run(checkpoint) if checkpoint else None
+        cooling = getattr(self.args, "cooldown", None) is not None
+        if cooling and not checkpoint:
+            raise InputError("cooldown starts from a checkpoint; give resume_from_checkpoint")
+        self._earlier = store.earlier_run(checkpoint, with_rates=cooling) if checkpoint else None
         self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
         self.group_settings = None
         if checkpoint:
@@ -171,12 +175,14 @@ class TrainerMixin(Hooks):
         self._plan_outside_a_run(num_training_steps)
         optimizer, stock = optimizer or self.optimizer, None
         assert optimizer is not None
-        plan = self.plan.sized(self.plan.run.steps_per_epoch, self._earlier, steps=num_training_steps)
+        plan = self.plan
+        if plan.steps != num_training_steps:  # A subclass has its own idea of the length.
+            plan = plan.sized(plan.run.steps_per_epoch, self._earlier, steps=num_training_steps)
         self.plan = plan = plan.at_peak(max(building.unscaled_rates(optimizer)))
-        if plan.schedule is None:
+        if plan.schedule is None and plan.cooldown is None:
             warmup = plan.stock_warmup()
             with plan.building_stock_schedule(), overriding(self.args, get_warmup_steps=lambda _: warmup):
-                stock = super().create_scheduler(num_training_steps, optimizer)
+                stock = super().create_scheduler(plan.run.steps, optimizer)
         self.own_scheduler(building.build_scheduler(plan, optimizer, stock))
         self.group_settings = resuming.settings_of(optimizer)
         logger.info("Schedule for %s steps: %s", f"{num_training_steps:,}", plan.schedule_text())

@@ -18,10 +18,11 @@ from common import SAMPLE, hardware, table, watched
 from hf_lr_extras.esm import read_fasta
 from hf_lr_extras.esm.data.cache import is_intact
 from hf_lr_extras.esm.data.corpus import prepare
-from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.order import Mixture
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
 from hf_lr_extras.esm.pretraining.batches import Packer, TrainingSteps
+from hf_lr_extras.plan.stages import Stage, Stages
 
 PREPARE = """import sys; from pathlib import Path
 from hf_lr_extras.esm.data.corpus import Source, prepare
@@ -53,8 +54,8 @@ def measure(count: int, suffix: str) -> list[object]:
         corpus = prepare(Source((file,)), folder / "cache")
         preparing, used = time.perf_counter() - start, os.times().user - used
 
-        order = Order(split(corpus, None, None, 0.05)[0], 1024, 262_144, 0)
-        steps = TrainingSteps(order, Packer(1024, 32_768))
+        order = Mixture([split(corpus, None, None, 0.05)[0]], [1], 1024, 0)
+        steps = TrainingSteps(order, Packer(1024, 32_768), Stages([Stage(0, 0, 262_144)]))
         steps[0]
         start = time.perf_counter()
         feeding = sum(steps[step].tokens for step in range(1, 41)) / (time.perf_counter() - start)

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from hf_lr_extras.esm.data.corpus import prepare
-from hf_lr_extras.esm.data.order import Order
+from hf_lr_extras.esm.data.order import Mixture, Order
 from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import Proteins
 from hf_lr_extras.esm.model.alphabets import CLS, EOS, ESM2
 from hf_lr_extras.esm.pretraining.batches import EvaluationSteps, Packer, TrainingSteps
 from hf_lr_extras.esm.pretraining.masking import IGNORED, no_context_perplexity
+from hf_lr_extras.plan.stages import Stage, Stages
 from tests.helpers import SAMPLE
 
 
@@ -22,8 +23,8 @@ def proteins(tmp_path_factory):
 
 
 def steps(proteins, tokens_per_step=20_000, max_length=512, tokens_per_batch=4096, rank=0, ranks=1, seed=0):
-    order = Order(proteins, max_length, tokens_per_step, seed)
-    return TrainingSteps(order, Packer(max_length, tokens_per_batch, rank, ranks))
+    packer = Packer(max_length, tokens_per_batch, rank, ranks)
+    return TrainingSteps(Mixture([proteins], [1], max_length, seed), packer, Stages([Stage(0, 0, tokens_per_step)]))
 
 
 def rows(*parts):
@@ -51,18 +52,20 @@ def test_a_step_is_the_same_however_it_is_split_and_ranks_get_even_shares(protei
 
 
 def test_each_epoch_has_every_protein_once_in_a_new_order_and_any_step_is_found_directly(proteins):
-    order = steps(proteins).order
-    drawn = [order.draw(step, None) for step in range(2 * order.tokens_per_epoch // 20_000 + 1)]
+    order = Order(proteins, 512, 0)
+    drawn = [
+        order.draw(20_000 * step, 20_000 * (step + 1), None) for step in range(2 * order.tokens_per_epoch // 20_000 + 1)
+    ]
     first, second = np.concatenate(drawn)[:8000].reshape(2, -1).tolist()
     assert sorted(first) == sorted(second) == list(range(4000)) and first != second
     assert all(abs(order.tokens[step].sum() - 20_000) < 512 for step in drawn)
-    assert steps(proteins).order.draw(100, None).tolist() == drawn[100].tolist()
+    assert Order(proteins, 512, 0).draw(2_000_000, 2_020_000, None).tolist() == drawn[100].tolist()
     assert abs(steps(proteins)[999_999_999].tokens - 20_000) < 512
 
 
 def test_a_cluster_is_drawn_before_a_member(proteins):
-    order = steps(Proteins(proteins.corpus, np.arange(5), np.array([0, 1, 5])), tokens_per_step=3_000_000).order
-    counts = Counter(order.draw(0, np.random.RandomState(0)).tolist())
+    order = Order(Proteins(proteins.corpus, np.arange(5), np.array([0, 1, 5])), 512, 0)
+    counts = Counter(order.draw(0, 3_000_000, np.random.RandomState(0)).tolist())
     assert [counts[index] / counts.total() for index in range(5)] == pytest.approx([0.5] + [0.125] * 4, abs=0.015)
 
 

@@ -372,7 +372,7 @@ def test_weights_that_are_absent_damaged_or_incomplete_are_a_plain_error(run, tm
 
 def test_running_out_of_memory_is_not_an_input_error(run, monkeypatch):
     error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
-    monkeypatch.setattr(transformers.Trainer, "_move_model_to_device", mock.Mock(side_effect=error))
+    monkeypatch.setattr(transformers.Trainer, "__init__", mock.Mock(side_effect=error))
     with pytest.raises(RuntimeError, match="allocate memory"):
         run()
 

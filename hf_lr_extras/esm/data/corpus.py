@@ -1,8 +1,9 @@
 """A prepared corpus: one Arrow stream of ids, cleaned sequences and their hashes, cached and memory-mapped."""
 
+from collections import Counter
 from collections.abc import Iterator
 from io import RawIOBase
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +43,15 @@ def prepare(source: Source, cache_dir: Path) -> "Corpus":
     schema = pa.schema(_COLUMNS, {"hf_lr_extras_corpus": str(FORMAT_VERSION), "bytes_per_residue": str(width)})
 
     def write(file: RawIOBase) -> None:
-        batches = _in_batches(source.records())
+        batches = ((part, batch) for part, each in enumerate(source.parts()) for batch in _in_batches(each.records()))
         first = list(islice(batches, 1))  # Before there is a bar, which a small file's log lines would leave behind.
         progress = tqdm(desc=f"Preparing {source}"[:60], unit=" residues", unit_scale=True, delay=1)
         with pa.ipc.new_stream(file, schema) as writer, progress:
-            for names, sequences, size in chain(first, batches):
+            for part, (names, sequences, size) in chain(first, batches):
                 hashes = np.fromiter(map(xxh3_64_intdigest, sequences), np.uint64, len(sequences))
                 text = pa.array(sequences, pa.binary()).view(pa.string())
-                writer.write_batch(pa.record_batch([pa.array(names, pa.string()), text, hashes], schema))
+                batch = pa.record_batch([pa.array(names, pa.string()), text, hashes], schema)
+                writer.write_batch(batch, custom_metadata={"part": str(part)})
                 progress.update(size // width)
 
     return Corpus(cached(cache_dir, [FORMAT_VERSION, READER_VERSION, source.version()], ".arrow", write))
@@ -58,7 +60,7 @@ def prepare(source: Source, cache_dir: Path) -> "Corpus":
 class Corpus:
     """``data`` is the whole mapped file. Protein ``i`` begins at byte ``starts[i]`` and has ``lengths[i]`` residues.
 
-    A residue takes ``bytes_per_residue``: 1, or 2 for SaProt's pairs.
+    A residue takes ``bytes_per_residue``: 1, or 2 for SaProt's pairs. ``parts`` has the proteins of each path given.
     """
 
     def __init__(self, path: Path) -> None:
@@ -68,7 +70,11 @@ class Corpus:
             stream = pa.ipc.open_stream(mapped)
             if int(stream.schema.metadata[b"hf_lr_extras_corpus"]) > FORMAT_VERSION:
                 raise InputError(f"{path} was saved by a later hf-lr-extras; upgrade to read it")
-            self.batches = list(stream)
+            labelled = list(stream.iter_batches_with_custom_metadata())
+        self.batches, counts = [batch for batch, _ in labelled], Counter[bytes]()
+        for batch, label in labelled:
+            counts[label[b"part"] if label else b"0"] += len(batch)
+        self.parts = [range(start, stop) for start, stop in pairwise(accumulate(counts.values(), initial=0))]
         self.bytes_per_residue = int(stream.schema.metadata.get(b"bytes_per_residue", 1))  # Version 1 has none.
         self.data = np.frombuffer(mapped, np.uint8)
         starts, lengths = [], []

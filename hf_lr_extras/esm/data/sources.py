@@ -1,7 +1,7 @@
 """The one reader behind every command: files, folders and datasets, as cleaned proteins."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -68,6 +68,10 @@ class Source:
         """All that the records depend on."""
         files = [Path(file["filename"]) for file in self._dataset.cache_files] if self.dataset_name else self._paths
         return [*map(file_version, files), self.sequence_column, self.allow_nucleotides, self.alphabet]
+
+    def parts(self) -> list["Source"]:
+        """One source for each file or folder that was given."""
+        return [replace(self, files=(path,)) for path in self.files] if len(self.files) > 1 else [self]
 
     def records(self, one_each: bool = False) -> Iterator[Record]:
         """Stream each protein's id and residues. Every file is read on its own, in the order given.

@@ -25,6 +25,12 @@ class Proteins:
         digest.update(b"" if self.bounds is None else self.bounds.data)
         return digest.hexdigest()
 
+    def within(self, span: range) -> "Proteins":
+        """Those with an index in ``span``, in the clusters that they were in."""
+        kept = (span.start <= self.members) & (self.members < span.stop)
+        bounds = None if self.bounds is None else np.unique(np.concatenate([[0], np.cumsum(kept)])[self.bounds])
+        return Proteins(self.corpus, self.members[kept], bounds)
+
 
 def _among(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """``np.isin`` without its sorted copy of ``values``."""

@@ -100,8 +100,17 @@ def encode(
 ) -> Tensor:
     """The last hidden states at the batch's rows, or what ``head`` makes of them."""
     wanted = len(batch.input_ids if batch.rows is None else batch.rows)
-    hidden = _encode_packed(esm, batch, compiled) if packs_exactly(esm.config) else _encode_padded(esm, batch)
+    packs = packs_exactly(esm.config) and _has_plain_weights(esm)
+    hidden = _encode_packed(esm, batch, compiled) if packs else _encode_padded(esm, batch)
     return (head(hidden) if head else hidden)[:wanted]
+
+
+def _has_plain_weights(esm: stock.EsmModel) -> bool:
+    """The packed pass reads a layer's weights itself, which would leave out an adapter or a quantised format."""
+    if isinstance(esm.encoder.layer[0], EsmLayer):
+        return True
+    weighted = (module for module in esm.encoder.modules() if hasattr(module, "weight"))
+    return all(type(module) in (torch.nn.Linear, torch.nn.LayerNorm) for module in weighted)
 
 
 def _encode_padded(esm: stock.EsmModel, batch: Packed) -> Tensor:
@@ -121,7 +130,7 @@ def _encode_packed(esm: stock.EsmModel, batch: Packed, compiled: bool) -> Tensor
         kept = batch.input_ids != esm.config.mask_token_id
         running = F.pad(kept.cumsum(0), (1, 0))
         kept_share = running[layout.tokens.bounds].diff() / layout.tokens.bounds.diff()
-        scale = kept * (1 - _USUALLY_MASKED) / kept_share[batch.owners()]
+        scale = kept * (1 - _USUALLY_MASKED) / kept_share.clamp(min=1e-6)[batch.owners()]
         hidden = (hidden * scale[:, None]).to(hidden.dtype)
     for layer in esm.encoder.layer:
         last = layer is esm.encoder.layer[-1]

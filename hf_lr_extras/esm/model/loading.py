@@ -2,12 +2,15 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
+from transformers.utils import cached_file
 
-from hf_lr_extras.esm.model.alphabets import ESM2, PAD, Alphabet
-from hf_lr_extras.settings import InputError
+from hf_lr_extras.esm.model.alphabets import ALPHABETS, ESM2, PAD, Alphabet
+from hf_lr_extras.settings import InputError, unknown
 
 
 def new_config(layers: int, width: int, heads: int, alphabet: Alphabet = ESM2) -> transformers.EsmConfig:
@@ -29,20 +32,71 @@ def new_config(layers: int, width: int, heads: int, alphabet: Alphabet = ESM2) -
     )
 
 
-def released_config(name: str, max_length: int) -> transformers.EsmConfig:
+def custom_config(settings: dict[str, Any], alphabet: Alphabet) -> transformers.EsmConfig:
+    """ESM-2's config, with whatever ``settings`` change in it."""
+    config = new_config(
+        settings["num_hidden_layers"], settings["hidden_size"], settings["num_attention_heads"], alphabet
+    )
+    # A saved config also says how it was saved, and has keys that the model does not read.
+    ignored = {
+        "_name_or_path",
+        "architectures",
+        "dtype",
+        "torch_dtype",
+        "transformers_version",
+        "hidden_act",
+        "classifier_dropout",
+    }
+    known = config.to_dict()
+    for key in settings.keys() - ignored:
+        if key not in known:
+            raise InputError(f"model_size: {unknown('setting', key, known)}")
+        if key in ("model_type", "vocab_size", "mask_token_id", "pad_token_id") and settings[key] != known[key]:
+            raise InputError(
+                f"model_size: {key} is {settings[key]}, but with the alphabet {alphabet.name} it is {known[key]}"
+            )
+        try:
+            setattr(config, key, settings[key])
+        except StrictDataclassError as error:
+            raise InputError(f"model_size: {' '.join(str(error).split())}") from None
+    return config
+
+
+def window(config: transformers.EsmConfig) -> int:
+    """The most tokens that a model was made for, with ``<cls>`` and ``<eos>``."""
+    return config.max_position_embeddings - 2
+
+
+def describe(name: str, alphabet_name: str | None = None) -> tuple[transformers.EsmConfig, Alphabet]:
+    """The config and the alphabet of a model on the Hub or in a folder."""
     try:
         config = transformers.AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise InputError(f"model_name_or_path: cannot load {name}: {str(error).splitlines()[0]}") from None
-    expected = ("esm", len(ESM2.tokens), ESM2.mask)
-    if tuple(getattr(config, key, None) for key in ("model_type", "vocab_size", "mask_token_id")) != expected:
-        raise InputError(f"model_name_or_path: {name} is not an ESM model with ESM-2's 33 tokens")
-    if config.position_embedding_type == "absolute" and max_length > (most := config.max_position_embeddings - 2):
-        raise InputError(f"max_length is {max_length}, but {name} has positions for only {most} tokens")
-    return config
+    if config.model_type != "esm" or config.is_folding_model:
+        raise InputError(f"model_name_or_path: {name} is not an ESM language model")
+    return config, alphabet_of(config, alphabet_name)
 
 
-def released_model(name: str, config: transformers.EsmConfig) -> transformers.EsmForMaskedLM:
+def alphabet_of(config: transformers.EsmConfig, expected: str | None = None) -> Alphabet:
+    """Its tokenizer decides. For a model that comes with none, the number of its tokens does."""
+    name = config.name_or_path
+    try:
+        tokens = Path(cached_file(name, "vocab.txt")).read_text("utf-8").split()
+    except (OSError, ValueError):
+        tokens = next((list(each.tokens) for each in ALPHABETS.values() if len(each.tokens) == config.vocab_size), [])
+    try:
+        alphabet = Alphabet.of_vocabulary(tokens + [f"<added_{n}>" for n in range(len(tokens), config.vocab_size)])
+    except InputError as error:
+        raise InputError(f"model_name_or_path: {name}: {error}") from None
+    if len(alphabet.tokens) != config.vocab_size or (config.token_dropout and config.mask_token_id != alphabet.mask):
+        raise InputError(f"model_name_or_path: the tokenizer of {name} does not fit its config")
+    if expected not in (None, alphabet.name):
+        raise InputError(f"alphabet is {expected}, but that of {name} is {alphabet.name}")
+    return alphabet
+
+
+def released_model(name: str, config: transformers.EsmConfig, with_head: bool = True) -> Any:
     """Its tensors are mapped from the files, so they take no memory of this process's own until they are changed."""
     try:
         model, report = transformers.EsmForMaskedLM.from_pretrained(
@@ -51,7 +105,8 @@ def released_model(name: str, config: transformers.EsmConfig) -> transformers.Es
     except (OSError, SafetensorError) as error:
         raise InputError(f"model_name_or_path: cannot load the weights of {name}: {error}") from None
     absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if needed := sorted(key for key in absent if "contact_head" not in key and "inv_freq" not in key):
+    optional = ("contact_head", "inv_freq") if with_head else ("contact_head", "inv_freq", "lm_head")
+    if needed := sorted(key for key in absent if not any(part in key for part in optional)):
         raise InputError(f"model_name_or_path: {name} has no weights that fit {needed[0]}, so those would be random")
     return model
 

@@ -1,1 +1,1 @@
-"""Masked-LM pretraining, from flags to a model in the output folder. ``presets`` imports no torch."""
+"""Masked-LM pretraining, from flags to a model in the output folder. ``recipes`` imports no torch."""

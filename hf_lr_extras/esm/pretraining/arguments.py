@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from huggingface_hub import constants
 
-from hf_lr_extras.esm.data.sources import Source
-from hf_lr_extras.esm.pretraining import presets
+from hf_lr_extras.esm.pretraining import presets, recipes
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.settings import InputError, unknown
 from hf_lr_extras.trainer.arguments import TrainingArguments, flag
 from hf_lr_extras.trainer.engines import precision_of_deepspeed
 
-_METRICS = ("loss", "perplexity", "accuracy")
+_METRICS = ("loss", "perplexity", "accuracy", "spearman")
 _BY_TOKENS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 REFUSED = {
     **dict.fromkeys((*_BY_TOKENS, "auto_find_batch_size"), "give --tokens_per_step, and --tokens_per_batch for memory"),
@@ -41,9 +40,21 @@ class PretrainArguments(TrainingArguments):
     train_file: list[str] | None = flag("Files or folders: FASTA, a3m, CSV, TSV, Excel, JSON Lines or Parquet.")
     validation_file: list[str] | None = flag("Files to evaluate on. Default: a share held out of the training data.")
     dataset_name: str | None = flag("A dataset on the Hub or in a folder, in place of --train_file.")
-    model_size: str | None = flag(f"A new model: {', '.join(presets.PRESETS)}. Default: tiny.")
+    model_size: str | None = flag(f"A new model: {', '.join(presets.PRESETS)}, or a config.json. Default: tiny.")
+    recipe: str | None = flag("paper, or fast: the best settings that we have measured. Default: paper.")
+    alphabet: str | None = flag("esm2, or saprot for residue and structure pairs. Default: the model's, or esm2.")
+    initialization: str | None = flag("A new model's first weights: stock, scaled or local. Default: the recipe's.")
+    mlm_probability: str | None = flag(
+        'The share of targets: 0.15, or "0.4 to 0.2" over the run. Default: the recipe\'s.'
+    )
+    train_weights: list[float] | None = flag("Each --train_file's share of the tokens. Default: by their sizes.")
+    wild_type: str | None = flag("A FASTA file with the protein of --mutations.")
+    mutations: str | None = flag("An assay with a DMS_score, whose Spearman correlation each evaluation reports.")
+    offset: int = flag("What the numbers in --mutations add to the places in --wild_type.", 0)
     model_name_or_path: str | None = flag("Weights to continue from, or with no training data, to evaluate.")
-    max_steps: Any = flag('The length of the run: steps, "2 epochs" or "5B tokens". Default: the preset\'s.')
+    max_steps: Any = flag(
+        'The length of the run: steps, "2 epochs", "5B tokens" or "24 hours". Default: the preset\'s.'
+    )
     max_length: int | None = flag("Longer proteins are cropped at random. Default: 1024 tokens; 256 for tiny.")
     tokens_per_step: int | None = flag("Tokens in one update, over all devices. Default: the preset's.")
     tokens_per_batch: int | None = flag("The most tokens that one device holds at once. Default: what fits its memory.")
@@ -71,6 +82,7 @@ class PretrainArguments(TrainingArguments):
     bf16: bool | None = flag("Compute in bf16. Default: on where a GPU supports it.")
     torch_compile: bool | None = flag("Compile the layers. Default: on with CUDA.")
     greater_is_better: bool | None = flag("For --metric_for_best_model. Default: only for accuracy.")
+    eval_on_start: bool | None = flag("Evaluate the starting model. Default: with --model_name_or_path or --mutations.")
     logging_steps: float | None = flag("Steps between log lines. Default: 50, or a twentieth of a shorter run.")
     eval_strategy: str | None = flag("no, steps or epoch. Default: steps. The end of a run is always evaluated.")
     eval_steps: float | None = flag("Steps between evaluations. Default: 500.", 500)
@@ -86,7 +98,7 @@ class PretrainArguments(TrainingArguments):
             )
 
     def plan(self, defaults: dict[str, Any] | None = None) -> Plan:
-        return presets.plan_pretraining(self.typed_flags(), defaults)
+        return recipes.plan_pretraining(self.typed_flags(), defaults)
 
     def settle(self) -> None:
         if not (self.train_file or self.dataset_name or (self.validation_file and self.model_name_or_path)):
@@ -106,11 +118,15 @@ class PretrainArguments(TrainingArguments):
         cuda = torch.cuda.is_available() and not use_cpu
         launched = precision_of_deepspeed(self.deepspeed) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
         precision_chosen = self.fp16 or launched
+        evaluates = bool(self.validation_file or self.validation_share)
+        if self.mutations and not evaluates:
+            raise InputError("--mutations is followed at each evaluation, so it needs proteins to evaluate on")
         unless_typed = {
             "bf16": cuda and not precision_chosen and torch.cuda.is_bf16_supported(including_emulation=False),
-            "greater_is_better": metric and metric == "accuracy",
-            "eval_strategy": "steps" if self.validation_file or self.validation_share else "no",
+            "greater_is_better": metric and metric in ("accuracy", "spearman"),
+            "eval_strategy": "steps" if evaluates else "no",
             "logging_steps": 50,
+            "eval_on_start": evaluates and bool(self.model_name_or_path or self.mutations),
             "num_train_epochs": 1.0,
         }
         self.write(
@@ -124,15 +140,14 @@ class PretrainArguments(TrainingArguments):
 
     def show(self, plan: Plan) -> None:
         super().show(plan)
-        typed, steps, per_epoch = self.typed_flags(), plan.run.steps, plan.run.steps_per_epoch
+        typed, steps, per_epoch = self.typed_flags(), plan.steps, plan.run.steps_per_epoch
         self.write(
             tokens_per_step=plan.flags.tokens_per_step, max_length=typed["max_length"] or plan.defaults["max_length"]
         )
-        if not (steps and per_epoch):
-            return
-        self.write(max_steps=steps, logging_steps=typed["logging_steps"] or min(50, max(steps // 20, 1)))
+        if steps and per_epoch:
+            self.write(max_steps=steps, logging_steps=typed["logging_steps"] or min(50, max(steps // 20, 1)))
         for event in ("logging", "eval", "save"):  # To the stock loop the whole run is one epoch.
-            if typed[f"{event}_strategy"] == "epoch":
+            if per_epoch and typed[f"{event}_strategy"] == "epoch":
                 by_steps = type(getattr(self, f"{event}_strategy"))("steps")
                 self.write(**{f"{event}_strategy": by_steps, f"{event}_steps": math.ceil(per_epoch)})
 
@@ -140,9 +155,13 @@ class PretrainArguments(TrainingArguments):
     def place_model_on_device(self) -> bool:
         return False  # It is built empty, and filled once its engine is known.
 
-    @property
-    def model_name(self) -> str:
-        return self.model_name_or_path or self.model_size or "tiny"
+    def command(self) -> dict[str, Any]:
+        """The typed flags that a cooldown takes over. Where this run is saved and started from is not among them."""
+        own = ("output_dir", "resume_from_checkpoint", "cooldown", "run_name", "push_to_hub", "local_rank", "debug")
+        typed = {name: value for name, value in self.typed_flags().items() if value not in (None, [])}
+        changed = {name: value for name, value in typed.items() if value != self.__dataclass_fields__[name].default}
+        fit = {name: value for name, value in changed.items() if isinstance(value, str | int | float | list | dict)}
+        return {name: value for name, value in fit.items() if name not in own and not name.startswith("hub_")}
 
     @property
     def only_evaluates(self) -> bool:
@@ -166,9 +185,3 @@ class PretrainArguments(TrainingArguments):
         shared = Path(constants.HF_ASSETS_CACHE, "hf_lr_extras")
         nearest = next(folder for folder in (shared, *shared.parents) if os.path.exists(folder))
         return shared if nearest.is_dir() and os.access(nearest, os.W_OK) else Path(self.output_dir, "_corpora")
-
-    def source(self, files: str | list[str] | None, dataset_name: str | None = None) -> Source | None:
-        paths = tuple(Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files or ()))
-        return (
-            Source(paths, dataset_name, self.sequence_column, self.allow_nucleotides) if paths or dataset_name else None
-        )

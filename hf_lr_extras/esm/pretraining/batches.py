@@ -7,11 +7,12 @@ from itertools import count
 import numpy as np
 
 from hf_lr_extras.esm.data.corpus import Corpus
-from hf_lr_extras.esm.data.order import EVALUATION_STREAM, STEP_STREAM, Order, generator
+from hf_lr_extras.esm.data.order import EVALUATION_STREAM, STEP_STREAM, Mixture, generator
 from hf_lr_extras.esm.data.split import Proteins
 from hf_lr_extras.esm.model.alphabets import CLS, EOS, ESM2, Alphabet
 from hf_lr_extras.esm.model.packed import places_within
 from hf_lr_extras.esm.pretraining.masking import TARGET_SHARE, mask
+from hf_lr_extras.plan.stages import Stages
 from hf_lr_extras.trainer.token_steps import Step
 
 _EVALUATION_PROTEINS = 512
@@ -40,13 +41,15 @@ class Packer:
     ranks: int = 1
     alphabet: Alphabet = ESM2
 
-    def step(self, corpus: Corpus, proteins: np.ndarray, random: np.random.RandomState) -> Step:
+    def step(
+        self, corpus: Corpus, proteins: np.ndarray, random: np.random.RandomState, target_share: float = TARGET_SHARE
+    ) -> Step:
         # A crop is a window on <cls>, the residues and <eos>, so those two mark only real ends.
         full = corpus.lengths[proteins].astype(np.int64) + 2
         lengths = np.minimum(full, self.max_length)
         offsets = (random.random_sample(len(proteins)) * (full - lengths + 1)).astype(np.int64)
         firsts = np.cumsum(lengths) - lengths
-        draws = random.random_sample(lengths.sum()) / TARGET_SHARE
+        draws = random.random_sample(lengths.sum()) / target_share
         draws[firsts[offsets == 0]] = draws[(firsts + lengths - 1)[offsets + lengths == full]] = 1
 
         batches = []
@@ -69,16 +72,28 @@ class Packer:
 class TrainingSteps:
     """Item ``s`` is step ``s``."""
 
-    order: Order
+    mixture: Mixture
     packer: Packer
+    stages: Stages
+    target_shares: tuple[float, float] = (TARGET_SHARE, TARGET_SHARE)
+    """At the run's start and at its end."""
+    steps: int = 1
 
     @property
     def steps_per_epoch(self) -> Fraction:
-        return Fraction(self.order.tokens_per_epoch, self.order.tokens_per_step)
+        return Fraction(self.mixture.tokens_per_epoch, self.stages[-1].tokens_per_step)
+
+    def _first_token(self, step: int) -> int:
+        return self.stages.tokens_at(step) - self.stages[-1].data_began_at
+
+    def epochs_at(self, step: int) -> float:
+        return self._first_token(step) / self.mixture.tokens_per_epoch
 
     def __getitem__(self, step: int) -> Step:
-        random = generator(self.order.seed, STEP_STREAM, step)
-        return self.packer.step(self.order.proteins.corpus, self.order.draw(step, random), random)
+        random, (first, last) = generator(self.mixture.seed, STEP_STREAM, step), self.target_shares
+        proteins = self.mixture.draw(self._first_token(step), self._first_token(step + 1), random)
+        done = min(self.stages.tokens_at(step) / self.stages.tokens_at(self.steps), 1)
+        return self.packer.step(self.mixture.corpus, proteins, random, first + (last - first) * done)
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,10 @@ class EvaluationSteps:
 
     proteins: Proteins
     packer: Packer
+
+    @property
+    def tokens(self) -> int:
+        return int(np.minimum(self.proteins.corpus.lengths[self.proteins.members] + 2, self.packer.max_length).sum())
 
     def __len__(self) -> int:
         return -(-len(self.proteins.members) // _EVALUATION_PROTEINS)

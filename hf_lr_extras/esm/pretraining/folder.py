@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from hf_lr_extras.files import flush, read_json, write_json
+from hf_lr_extras.plan.stages import Stage
 from hf_lr_extras.settings import InputError, RunError
 from hf_lr_extras.trainer.checkpoints import resuming, store
 
@@ -93,7 +94,7 @@ def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
     if saved["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} was written by a later hf-lr-extras; upgrade to continue it")
     if changes := [f"{key} was {saved[key]} and is now {now}" for key, now in identity.items() if saved[key] != now]:
-        same_data = saved["data"] == identity["data"]
+        same_data = saved["data"] == identity.get("data", saved["data"])
         hint = "" if same_data else " (the data is the training proteins, after clusters and validation)"
         raise InputError(f"{folder} holds a different run: {'; '.join(changes)}{hint}. Choose another --output_dir")
 
@@ -101,6 +102,22 @@ def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
 def claim(folder: Path, identity: dict[str, Any]) -> None:
     with writing(folder):
         write_json(folder / RUN, {"format_version": FORMAT_VERSION, **identity})
+
+
+def defaults_at_start(folder: Path, resume_flag: Any) -> dict[str, Any]:
+    """Those that the run in ``folder`` began with, or the run that it is about to branch from."""
+    if own := store.newest_with_manifest(folder):
+        return store.read_manifest(own)["defaults"]
+    if isinstance(named := resuming.read_request(resume_flag), Path) and store.newest_with_manifest(named) == named:
+        return store.read_manifest(named)["defaults"] | {"timed": {}}  # A branch's hours are its own.
+    return _read_ours(folder / RUN, "defaults").get("defaults", {}) if (folder / TRAIN_RESULTS).exists() else {}
+
+
+def first_stage(checkpoint: Path) -> list[dict[str, Any]]:
+    """For a checkpoint of version 1, which lists no stages."""
+    tokens_per_step = store.read_manifest(checkpoint).get("flags", {}).get("tokens_per_step")
+    data = _read_ours(checkpoint.parent / RUN, "data").get("data", "")
+    return [Stage(0, 0, tokens_per_step, data)._asdict()] if tokens_per_step else []
 
 
 def finished_at(folder: Path) -> int:
@@ -127,7 +144,7 @@ def starting_point(folder: Path, resume_flag: Any, identity: dict[str, Any]) -> 
         if checkpoint is None or checkpoint.resolve() == named:
             checkpoint = resuming.choose_checkpoint(request, folder)
             if (named.parent / RUN).exists():
-                check_same_run(named.parent, identity)
+                check_same_run(named.parent, {key: value for key, value in identity.items() if key != "data"})
         elif origin != str(named):
             raise InputError(
                 f"going on from {request} would abandon {checkpoint}. To branch, choose another --output_dir; "

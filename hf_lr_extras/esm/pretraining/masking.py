@@ -1,15 +1,16 @@
 """The masked-LM task: which tokens are targets, how they are shown, and what can be guessed with no context."""
 
 import math
+import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hf_lr_extras.esm.data.corpus import Corpus
-from hf_lr_extras.esm.model.alphabets import Alphabet
+from hf_lr_extras.esm.model.alphabets import STANDARD, Alphabet
 from hf_lr_extras.esm.model.packed import Packed, to_device
 
 TARGET_SHARE = 0.15
@@ -34,7 +35,7 @@ def mask(alphabet: Alphabet, ids: np.ndarray, lengths: np.ndarray, draws: np.nda
     is_target[firsts[np.add.reduceat(is_target, firsts, dtype=np.int64) == 0]] = True
     targets = np.flatnonzero(is_target)
     draw, true = draws[targets], ids[targets]
-    substitutes = len(alphabet.standard)
+    substitutes = len(STANDARD)
     chosen = ((draw - MASKED) / RANDOMISED * substitutes).astype(np.int64)
     randomised = alphabet.substitutes[true, chosen.clip(0, substitutes - 1)]
     shown = ids.copy()
@@ -51,7 +52,7 @@ def _no_context(alphabet: Alphabet, counts: np.ndarray) -> tuple[np.ndarray, np.
     of the best guess from the shown token alone."""
     true, shown_given_true = np.arange(len(counts)), UNCHANGED * np.eye(len(counts))
     shown_given_true[true, alphabet.hidden] += MASKED
-    shown_given_true[true[:, None], alphabet.substitutes] += RANDOMISED / len(alphabet.standard)
+    shown_given_true[true[:, None], alphabet.substitutes] += RANDOMISED / len(STANDARD)
     joint = counts[:, None] / max(counts.sum(), 1) * shown_given_true
     return joint, -np.log(np.divide(joint, joint.sum(0), out=np.ones_like(joint), where=joint > 0))
 
@@ -60,15 +61,34 @@ def no_context_perplexity(alphabet: Alphabet, corpus: Corpus) -> float:
     """What is to be expected on a corpus, from its residue frequencies."""
     sample = range(0, len(corpus), -(-len(corpus) // _SAMPLED_PROTEINS))
     letters = np.concatenate([corpus.sequence(index) for index in sample])
-    ids = alphabet.encode(letters, np.arange(0, len(letters), corpus.bytes_per_residue))
+    ids = alphabet.encode(letters)
     joint, losses = _no_context(alphabet, np.bincount(ids, minlength=len(alphabet.tokens)))
     return perplexity(np.sum(joint * losses))
 
 
-def no_context_perplexity_of_targets(alphabet: Alphabet, pairs: np.ndarray) -> float:
-    """The same on given targets: ``pairs[true, shown]`` counts them."""
-    _, losses = _no_context(alphabet, pairs.sum(1))
-    return perplexity(np.sum(pairs * losses) / max(pairs.sum(), 1))
+class Tally(NamedTuple):
+    """Sums over some targets."""
+
+    loss: float
+    correct: float
+    proteins: int
+    pairs: np.ndarray
+    """``pairs[true, shown]`` counts the targets."""
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally._make(map(operator.add, self, other))
+
+    def metrics(self, alphabet: Alphabet, prefix: str) -> dict[str, float]:
+        targets, (_, no_context_losses) = int(self.pairs.sum()), _no_context(alphabet, self.pairs.sum(1))
+        divisor = max(targets, 1)
+        return {
+            f"{prefix}_loss": self.loss / divisor,
+            f"{prefix}_perplexity": perplexity(self.loss / divisor),
+            f"{prefix}_no_context_perplexity": perplexity(np.sum(self.pairs * no_context_losses) / divisor),
+            f"{prefix}_accuracy": self.correct / divisor,
+            f"{prefix}_samples": self.proteins,
+            f"{prefix}_targets": targets,
+        }
 
 
 def diverged_loss(config: Any) -> float:

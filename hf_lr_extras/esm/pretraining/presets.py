@@ -1,12 +1,13 @@
-"""The sizes and training recipes of ESM-2, and the plan that they make of typed flags. No torch."""
+"""The sizes of ESM-2 with the paper's settings for each, and shapes of one's own. No torch."""
 
+import json
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from hf_lr_extras.plan.plan import Plan
-from hf_lr_extras.settings import InputError, Number, Settings, Whole, present, unknown
+from hf_lr_extras.settings import InputError, Settings, Whole, read_mapping, unknown
 
 
 class Shape(NamedTuple):
@@ -35,65 +36,44 @@ PRESETS = {
 }
 CONTINUING = Preset(None, peak_lr=1e-4, tokens_per_step=32_768, steps=None)
 """For ``--model_name_or_path``, whose model has its own shape."""
-ALTERNATIVES = (("model_size", "model_name_or_path"), ("train_file", "dataset_name"), ("max_steps", "num_train_epochs"))
-"""The pairs of pretraining flags of which only one may be given."""
-
-_Tokens = Annotated[Whole, Field(le=100_000_000)]
-_Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
 
 
-class _Ranges(Settings):
-    """The limits of the numeric flags, far above real use."""
+class _Shape(Settings):
+    num_hidden_layers: Annotated[Whole, Field(ge=1, le=1000)]
+    hidden_size: Annotated[Whole, Field(ge=2, le=65_536)]
+    num_attention_heads: Annotated[Whole, Field(ge=1)]
+    intermediate_size: Annotated[Whole, Field(ge=1, le=524_288)] | None = None
 
-    max_length: Annotated[Whole, Field(ge=16, le=131_072)]
-    tokens_per_step: _Tokens
-    tokens_per_batch: _Tokens | None = None
-    max_eval_samples: Annotated[Whole, Field(ge=1, le=10**12)] | None = None
-    validation_share: Annotated[Number, Field(ge=0, lt=1)] = 0
-    seed: _Seed = 0
-    data_seed: _Seed = 0
-    dataloader_num_workers: Annotated[Whole, Field(ge=0, le=1024)] = 0
-    dataloader_prefetch_factor: Annotated[Whole, Field(ge=1, le=1024)] = 1
+
+def shape_settings(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``--model_size`` says of a new model's config: a preset's shape, or the content of a file."""
+    size = str(typed.get("model_size") or "tiny")
+    if (shape := PRESETS[size].shape if size in PRESETS else None) is not None:
+        return {"num_hidden_layers": shape.layers, "hidden_size": shape.width, "num_attention_heads": shape.heads}
+    if not size.lower().endswith((".json", ".yaml", ".yml")):
+        raise unknown("model_size", size, PRESETS)
+    settings = read_mapping(size)
+    checked = _Shape.parse({key: settings[key] for key in settings.keys() & _Shape.model_fields}, size)
+    if checked.hidden_size % (2 * checked.num_attention_heads):
+        raise InputError(f"{size}: hidden_size should be a multiple of twice num_attention_heads, for rotary positions")
+    return settings | checked.model_dump(exclude_none=True)
+
+
+def model_label(typed: Mapping[str, Any]) -> str:
+    """What a new model is known by. A file may move, so it is known by its content."""
+    size = str(typed.get("model_size") or "tiny")
+    return size if size in PRESETS else json.dumps(shape_settings(typed), sort_keys=True, default=str)
 
 
 def preset_of(typed: Mapping[str, Any]) -> Preset:
+    """A shape of one's own is trained as the preset nearest to it in size."""
     if typed.get("model_name_or_path") is not None:
         return CONTINUING
-    if (size := str(typed.get("model_size") or "tiny")) not in PRESETS:
-        raise unknown("model_size", size, PRESETS)
-    return PRESETS[size]
+    settings = shape_settings(typed)
+    shape = Shape(settings["num_hidden_layers"], settings["hidden_size"], settings["num_attention_heads"])
 
+    def distance(preset: Preset) -> float:
+        assert preset.shape is not None
+        return abs(math.log(preset.shape.layers * preset.shape.width**2 / (shape.layers * shape.width**2)))
 
-def plan_pretraining(typed: Mapping[str, Any], at_start: Mapping[str, Any] | None = None) -> Plan:
-    """Check the flags of ``pretrain``, with the paper's settings as defaults and RAdam for its Adam.
-
-    ``at_start`` holds the defaults that a stopped run began with, which it keeps.
-    """
-    typed, preset = present(typed), preset_of(typed)
-    for first, second in ALTERNATIVES:
-        if first in typed and second in typed:
-            raise InputError(f"give --{first} or --{second}, not both")
-    defaults = {
-        "optim": "radam",
-        "lr_scheduler_type": "esm2",
-        "learning_rate": preset.peak_lr,
-        "warmup_steps": "10% up to 2000",
-        "adam_beta2": 0.98,
-        "weight_decay": preset.weight_decay,
-        "max_steps": preset.steps,
-        "tokens_per_step": preset.tokens_per_step,
-        "max_length": preset.max_length,
-        **(at_start or {}),
-    }
-    if (
-        typed.get("optim") == "adam" or "optimizer_config" in typed
-    ):  # The paper's decay is decoupled, and theirs is not.
-        defaults["weight_decay"] = 0.0
-
-    sizes = _Ranges.parse({k: v for k, v in (defaults | typed).items() if k in _Ranges.model_fields}, "arguments")
-    for name in ("tokens_per_step", "tokens_per_batch"):
-        if (tokens := getattr(sizes, name)) is not None and tokens < sizes.max_length:
-            raise InputError(f"{name} is {tokens}, but it should be at least {sizes.max_length}, the --max_length")
-    plan = Plan.read(typed, defaults)
-    plan.check_length()
-    return plan
+    return min(PRESETS.values(), key=distance)._replace(shape=shape)

@@ -19,12 +19,12 @@ _CPU_TOKENS, _MOST_GPU_TOKENS = 3072, 65_536
 
 def check_passes(plan: Plan, tokens_per_epoch: int, max_length: int) -> None:
     """A preset's own length is for a cluster's data, so it is refused on little."""
-    steps, tokens_per_step = plan.run.steps, plan.flags.tokens_per_step
+    steps, tokens_per_step = plan.steps, plan.flags.tokens_per_step
     assert tokens_per_step
     passes = (steps or math.inf) * tokens_per_step / tokens_per_epoch
     if passes <= MOST_PASSES:
         return
-    if plan.typed.keys() & {"max_steps", "num_train_epochs"}:
+    if plan.typed.keys() & {"max_steps", "num_train_epochs", "cooldown"}:
         logger.warning("This run passes over the data %.0f times.", passes)
         return
 

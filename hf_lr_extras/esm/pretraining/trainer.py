@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
-from transformers import TrainerCallback
+from transformers import PrinterCallback, ProgressCallback
 
-from hf_lr_extras.esm.pretraining import folder
+from hf_lr_extras.esm.assay import Assay
+from hf_lr_extras.esm.pretraining import folder, progress
 from hf_lr_extras.esm.pretraining.batches import EvaluationSteps, Packer
 from hf_lr_extras.esm.pretraining.masking import (
     IGNORED,
     Masked,
+    Tally,
     diverged_loss,
-    no_context_perplexity_of_targets,
     perplexity,
 )
+from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.settings import RunError
 from hf_lr_extras.trainer import engines, sharding
 from hf_lr_extras.trainer.guard import MOST_SKIPS_IN_A_ROW
@@ -30,26 +33,25 @@ from hf_lr_extras.trainer.token_steps import Step, TokenBudgetTrainer
 from hf_lr_extras.weight_files import write_weights
 
 
-def _score(model: torch.nn.Module, batch: Masked) -> tuple[Tensor, Tensor]:
+def score_batch(model: torch.nn.Module, batch: Masked) -> tuple[Tensor, Tensor]:
     """The summed loss of a batch's targets, and how many it predicts right."""
     logits = model(packed=batch.packed).float()
     return F.cross_entropy(logits, batch.labels, reduction="sum"), (logits.argmax(-1) == batch.labels).sum()
-
-
-class _LogLastStep(TrainerCallback):
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_log |= control.should_training_stop and args.logging_strategy != "no"
 
 
 class EsmTrainer(TokenBudgetTrainer):
     seconds_between_saves = 30 * 60
     control: Any
     packer: Packer
+    assay: Assay | None
+    no_context_perplexity: float
 
-    def __init__(self, *args: Any, no_context_perplexity: float, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.add_callback(_LogLastStep)
-        self.no_context_perplexity = no_context_perplexity
+        self.remove_callback(PrinterCallback)
+        if self.pop_callback(ProgressCallback):
+            self.add_callback(progress.Bar)
+        self.add_callback(progress.Lines)
         self.evaluations: dict[int, dict[str, float]] = {}
         self.parameter_count = self.model.num_parameters()
         self._diverged_steps = 0
@@ -61,7 +63,7 @@ class EsmTrainer(TokenBudgetTrainer):
         self._losses: list[float] = []
 
     def summed_loss(self, model: torch.nn.Module, batch: Masked) -> Tensor:
-        loss, correct = _score(model, batch)
+        loss, correct = score_batch(model, batch)
         self._correct += correct
         return loss
 
@@ -95,12 +97,18 @@ class EsmTrainer(TokenBudgetTrainer):
         batch = self.train_dataset[self.state.global_step].batches[0].to(self.args.device)
         self.model_wrapped.eval()
         with self.accelerator.autocast():
-            loss = _score(self.model_wrapped, batch)[0]
+            loss = score_batch(self.model_wrapped, batch)[0]
         loss, targets = self.accelerator.reduce(torch.stack([loss, batch.labels.ne(IGNORED).sum()]), "sum")
         return (loss / targets.clamp(min=1)).item()
 
     def is_healthy(self) -> bool:
         return super().is_healthy() and self.current_loss() <= diverged_loss(self.model.config)
+
+    def _read_plan(self) -> Plan:
+        return self.plan  # The command has made it, from more than the flags.
+
+    def checkpoint_record(self) -> dict[str, Any]:
+        return super().checkpoint_record() | {"command": self.args.command()}
 
     def choose_checkpoint(self, request: Any) -> Path | None:
         return request or None  # The command has chosen and checked it.
@@ -147,34 +155,40 @@ class EsmTrainer(TokenBudgetTrainer):
             self._start_interval()
         super().log(logs, *args, **kwargs)
 
-    @torch.no_grad()
-    def evaluate(self, eval_dataset: EvaluationSteps | None = None, *_: Any, **__: Any) -> dict[str, float]:
-        """The mean loss over all held-out targets, however they are spread over batches and ranks."""
-        steps, model, started = eval_dataset or self.eval_dataset, self.model_wrapped, time.perf_counter()
-        model.eval()
-        sums, targets, tokens = torch.zeros(2, dtype=torch.float64), 0, 0
-        pairs = torch.zeros(2 * [self.model.config.vocab_size], dtype=torch.int64)
+    def _tally(self, steps: EvaluationSteps) -> Tally:
+        device, size = self.args.device, self.model.config.vocab_size
+        sums, pairs = torch.zeros(2, dtype=torch.float64), torch.zeros(size, size, dtype=torch.int64)
         quiet = self.args.disable_tqdm or not self.is_world_process_zero()
         for index in tqdm(range(len(steps)), "Evaluating", leave=False, disable=quiet, delay=2):
-            step = steps[index]
-            with self.accelerator.autocast():
-                scores = [torch.stack(_score(model, batch.to(self.args.device))) for batch in step.batches]
+            batches = steps[index].batches
+            scores = [torch.stack(score_batch(self.model_wrapped, batch.to(device))) for batch in batches]
             sums += self.accelerator.reduce(torch.stack(scores).sum(0), "sum").cpu()
-            for batch in step.batches:
+            for batch in batches:
                 real, shown = batch.labels != IGNORED, batch.packed.input_ids[batch.packed.rows]
                 pairs.index_put_((batch.labels[real], shown[real]), torch.tensor(1), accumulate=True)
-            targets, tokens = targets + step.targets, tokens + step.tokens
-        loss, accuracy = (sums / max(targets, 1)).tolist()
-        pairs = self.accelerator.reduce(pairs.to(self.args.device), "sum").cpu()
-        metrics = {
-            "eval_loss": loss,
-            "eval_perplexity": perplexity(loss),
-            "eval_no_context_perplexity": no_context_perplexity_of_targets(steps.packer.alphabet, pairs.numpy()),
-            "eval_accuracy": accuracy,
-            "eval_samples": len(steps.proteins.members),
-            "eval_targets": targets,
-            "eval_tokens_per_second": round(tokens / (time.perf_counter() - started)),
-        }
+        loss, correct = sums.tolist()
+        return Tally(
+            loss, correct, len(steps.proteins.members), self.accelerator.reduce(pairs.to(device), "sum").cpu().numpy()
+        )
+
+    @torch.no_grad()
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """The mean loss over all held-out targets, however they are spread over files, batches and ranks."""
+        self.model_wrapped.eval()
+        alphabet, started = self.packer.alphabet, time.perf_counter()
+        with self.accelerator.autocast():
+            tallies = {name: self._tally(steps) for name, steps in self.eval_dataset.items()}
+            metrics = reduce(Tally.plus, tallies.values()).metrics(alphabet, "eval")
+            tokens = sum(steps.tokens for steps in self.eval_dataset.values())
+            metrics["eval_tokens_per_second"] = round(tokens / (time.perf_counter() - started))
+            if self.assay is not None:
+                scores = self.assay.scores(
+                    lambda batch: self.model_wrapped(packed=batch), self.args.device, self.packer.tokens_per_batch
+                )
+                metrics["eval_spearman"] = self.assay.spearman(scores)
+        if len(tallies) > 1:
+            for name, tally in tallies.items():
+                metrics |= tally.metrics(alphabet, f"eval_{name}")
         self.evaluations = {self.state.global_step: metrics}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

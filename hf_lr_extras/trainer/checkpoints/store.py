@@ -6,6 +6,7 @@ import shutil
 import zipfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,22 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def earlier_run(folder: Path) -> dict[str, Any]:
-    """The manifest, or for a checkpoint of the stock Trainer, what is known without one."""
+def earlier_run(folder: Path, with_rates: bool = False) -> dict[str, Any]:
+    """The manifest, or what is known without one, with the ``step``. Each group's ``rates`` take torch to read."""
     state = read_json(folder / TRAINER_STATE)
-    return read_manifest(folder) or {"position": state["global_step"], "flags": {"max_steps": state["max_steps"]}}
+    known = read_manifest(folder) or {"position": state["global_step"], "flags": {"max_steps": state["max_steps"]}}
+    if with_rates:
+        saved = import_module("torch").load(folder / "scheduler.pt", weights_only=True)
+        known |= {"position": saved["last_epoch"], "rates": list(map(float, saved["_last_lr"]))}
+    return known | {"step": state["global_step"]}
+
+
+def newest_with_manifest(run_or_checkpoint: Path) -> Path | None:
+    """Enough to read a run's flags from. Whether it can be resumed is not checked."""
+    for folder in (run_or_checkpoint, *newest_first(run_or_checkpoint)):
+        if (folder / MANIFEST).exists() and not (folder / UNFINISHED).exists() and not damage(folder, MANIFEST):
+            return folder
+    return None
 
 
 def _checksum(file: Path) -> str:

@@ -53,12 +53,14 @@ def describe_run(folder, files, cluster_file):
     corpus = prepare(Source(tuple(folder / name for name in files)), folder)
     keys = cluster_keys(corpus, folder / cluster_file, folder) if cluster_file else None
     proteins, held_out = split(corpus, keys, None, 0.05)
-    order = Order(proteins, 128, 512, 3)
+    order = Order(proteins, 128, 3)
     return {
         "digest": proteins.digest(),
         "keys": cluster_file and hashlib.sha256(json.dumps(keys.tolist()).encode()).hexdigest(),
         "held out": held_out.tolist(),
-        "steps": [order.draw(step, generator(3, STEP_STREAM, step)).tolist() for step in (0, 1, 500)],
+        "steps": [
+            order.draw(512 * step, 512 * (step + 1), generator(3, STEP_STREAM, step)).tolist() for step in (0, 1, 500)
+        ],
     }
 
 

@@ -1,0 +1,1 @@
+"""Working with the output folders of any Trainer: comparing runs, and averaging checkpoints."""
