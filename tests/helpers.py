@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_lr_extras import Trainer, TrainingArguments
+from hf_lr_extras.esm.model.alphabets import ESM2
+from hf_lr_extras.esm.model.loading import new_config
 
 SCHEDULES = {
     "esm2": {},
@@ -129,3 +132,33 @@ def saved_weights(folder):
 
 def read_json(*parts):
     return json.loads(Path(*parts).read_text())
+
+
+def assert_same(a, b, tolerance=0.0):
+    torch.testing.assert_close(saved_weights(a), saved_weights(b), rtol=0, atol=tolerance)
+
+
+def logged(folder, key):
+    """By step."""
+    return {
+        entry["step"]: entry[key] for entry in read_json(folder, "trainer_state.json")["log_history"] if key in entry
+    }
+
+
+def stopped_at(finished, step):
+    """A copy of a run's folder, as it was after saving that step."""
+    copy = finished.with_name(f"{finished.name}_stopped")
+    shutil.copytree(finished, copy, ignore=lambda folder, names: names if Path(folder) == finished else [])
+    shutil.copytree(finished / f"checkpoint-{step}", copy / f"checkpoint-{step}")
+    shutil.copy(finished / "run.json", copy)
+    return copy
+
+
+def random_esm(alphabet=ESM2, **changes):
+    config = new_config(3, 64, 4, alphabet)
+    config.update(changes)
+    torch.manual_seed(0)
+    model = transformers.EsmForMaskedLM(config)
+    for p in model.parameters():  # Biases and norms too, and large enough for attention to matter.
+        p.data += 0.1 * torch.randn_like(p)
+    return model

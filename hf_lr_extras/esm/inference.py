@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import starmap
 from os import PathLike, fspath
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from hf_lr_extras.esm.data.cleaning import cleaned
-from hf_lr_extras.esm.data.origin import Origin
+from hf_lr_extras.esm.data.origin import Entry, Origin
 from hf_lr_extras.esm.model import loading
 from hf_lr_extras.esm.model.alphabets import CLS, EOS, Alphabet
 from hf_lr_extras.settings import InputError
@@ -59,7 +60,13 @@ def ready(model: Any, with_head: bool, alphabet: str | None = None, bf16: bool =
 
 def cleaned_texts(sequences: Iterable[str], what: str, alphabet: Alphabet) -> Iterator[bytes]:
     """Sequences given in Python, cleaned as a file's are. Each has to be one protein."""
-    entries = ((str(index), text, None) for index, text in enumerate(sequences))
+
+    def entry(index: int, text: Any) -> Entry:
+        if not isinstance(text, str):
+            raise InputError(f"{what}[{index}] should be a str, not {type(text).__name__}")
+        return str(index), text, None
+
+    entries = starmap(entry, enumerate(sequences))
     return (residues for _, residues in cleaned(entries, Origin(what, one_each=True), alphabet.name, True))
 
 

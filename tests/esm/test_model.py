@@ -14,18 +14,9 @@ from hf_lr_extras.esm.model.encoder import packs_exactly
 from hf_lr_extras.esm.pretraining.masking import mask
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.esm.pretraining.presets import PRESETS
+from tests.helpers import random_esm
 
 RELEASED = "facebook/esm2_t6_8M_UR50D"
-
-
-def random_model(**changes):
-    config = loading.new_config(3, 64, 4)
-    config.update(changes)
-    torch.manual_seed(0)
-    model = transformers.EsmForMaskedLM(config)
-    for p in model.parameters():  # Biases and norms too, and large enough for attention to matter.
-        p.data += 0.1 * torch.randn_like(p)
-    return model
 
 
 def released_model():
@@ -66,7 +57,7 @@ def errors(ours, theirs):
     return [((a.double() - b).norm() / b.norm()).item() for a, b in pairs]
 
 
-@pytest.mark.parametrize("build", [random_model, pytest.param(released_model, marks=pytest.mark.hub)])
+@pytest.mark.parametrize("build", [random_esm, pytest.param(released_model, marks=pytest.mark.hub)])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_logits_loss_and_every_gradient_match_the_stock_model(build, recompute, device):
     stock, batch = build().to(device), packed_batch().to(device)
@@ -76,14 +67,14 @@ def test_logits_loss_and_every_gradient_match_the_stock_model(build, recompute, 
     assert packs_exactly(ours.config)
     wide = [copy.deepcopy(model).double() for model in (ours, stock)]
     # The released weights amplify fp32's rounding; in fp64 only that of the fp32 rotary angles is left.
-    most = 3e-5 if build is random_model else 1e-4
+    most = 3e-5 if build is random_esm else 1e-4
     assert max(errors(packed_results(ours, batch), stock_results(stock, batch))) < most
     assert max(errors(packed_results(wide[0], batch), stock_results(wide[1], batch))) < 1e-5
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_bf16_is_as_close_to_fp32_as_the_stock_model_is(device, compiled):
-    stock, batch = random_model().to(device), packed_batch().to(device)
+    stock, batch = random_esm().to(device), packed_batch().to(device)
     ours, rounded = EsmForMaskedLM.adopt(copy.deepcopy(stock)), copy.deepcopy(stock)
     ours.compile_layers = compiled
     exact = stock_results(stock, batch)
@@ -93,21 +84,21 @@ def test_bf16_is_as_close_to_fp32_as_the_stock_model_is(device, compiled):
 
 
 def test_an_esm1b_style_model_runs_on_the_stock_pass():
-    stock, batch = random_model(position_embedding_type="absolute", emb_layer_norm_before=True), packed_batch()
+    stock, batch = random_esm(position_embedding_type="absolute", emb_layer_norm_before=True), packed_batch()
     ours = EsmForMaskedLM.adopt(copy.deepcopy(stock))
     assert not packs_exactly(ours.config)
     assert max(errors(packed_results(ours, batch), stock_results(stock, batch))) < 1e-6
 
 
 def test_a_proteins_logits_are_the_same_alone_and_packed():
-    model, batch = EsmForMaskedLM.adopt(random_model()), packed_batch()
+    model, batch = EsmForMaskedLM.adopt(random_esm()), packed_batch()
     count = batch.packed.row_counts[0]
     alone = model(batch.packed.input_ids[None, :70]).logits[0, batch.packed.rows[:count]]
     torch.testing.assert_close(model(packed=batch.packed)[:count], alone, rtol=1e-5, atol=1e-5)
 
 
 def test_layers_are_called_as_modules_and_a_batch_without_targets_reaches_every_weight():
-    model, calls = EsmForMaskedLM.adopt(random_model()), []
+    model, calls = EsmForMaskedLM.adopt(random_esm()), []
     for layer in model.esm.encoder.layer:
         layer.register_forward_pre_hook(lambda module, args: calls.append(module))
     batch = packed_batch([2])
@@ -140,7 +131,7 @@ def test_the_8m_preset_and_the_tokenizer_are_the_released_ones():
 @pytest.mark.parametrize("autocast", [False, True])
 def test_proteins_of_full_length_with_many_targets_match_the_stock_model(device, autocast):
     """Above 128 queries, CUDA may take another attention kernel. The longest here has about 150 in the last layer."""
-    stock, batch = random_model().to(device), packed_batch([1024, 129, 700]).to(device)
+    stock, batch = random_esm().to(device), packed_batch([1024, 129, 700]).to(device)
     ours = EsmForMaskedLM.adopt(copy.deepcopy(stock))
     assert batch.packed.row_counts[0] > 128
     assert max(errors(packed_results(ours, batch, autocast), stock_results(stock, batch))) < (

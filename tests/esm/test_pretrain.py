@@ -18,22 +18,7 @@ from filelock import FileLock
 
 from hf_lr_extras.cli import main
 from hf_lr_extras.esm.model.loading import new_config
-from tests.helpers import SAMPLE, pretrain_flags, read_json, saved_weights, write_fasta
-
-
-@pytest.fixture
-def run(tmp_path):
-    write_fasta(tmp_path / "proteins.fasta")
-
-    def run(output="out", *words, **flags):
-        main(["pretrain", *words, *pretrain_flags(tmp_path / "proteins.fasta", tmp_path / output, **flags)])
-        return tmp_path / output
-
-    return run
-
-
-def assert_same(a, b, tolerance=0.0):
-    torch.testing.assert_close(saved_weights(a), saved_weights(b), rtol=0, atol=tolerance)
+from tests.helpers import SAMPLE, assert_same, read_json, saved_weights, write_fasta
 
 
 def test_the_output_is_a_stock_model_with_its_results(run, device):

@@ -1,6 +1,6 @@
 """Attention within each protein of a packed batch, on whichever of torch's kernels is fastest."""
 
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 import torch.nn.functional as F
@@ -31,13 +31,23 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tens
 
         return varlen_attn(q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, scale=1.0)  # type: ignore[return-value]
 
-    attend_one = _by_products if q.is_cpu and q.dtype == torch.bfloat16 else _by_kernel
-    parts = (x.transpose(0, 1).split(spans.lengths, 1) for x, spans in ((q, queries), (k, keys), (v, keys)))
-    return torch.cat([attend_one(*protein).transpose(0, 1) for protein in zip(*parts, strict=True)])
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad:
+        parts = (x.transpose(0, 1).split(spans.lengths, 1) for x, spans in ((q, queries), (k, keys), (v, keys)))
+        return torch.cat([_by_products(*protein).transpose(0, 1) for protein in zip(*parts, strict=True)])
+    return _by_kernel(q, k, v, queries.lengths, keys.lengths)
 
 
-def _by_kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q[None], k[None], v[None], scale=1.0)[0]
+def _by_kernel(q: Tensor, k: Tensor, v: Tensor, query_counts: list[int], key_counts: list[int]) -> Tensor:
+    """One call for each run of proteins that are alike in size."""
+    runs = [(len(list(alike)), *size) for size, alike in groupby(zip(query_counts, key_counts, strict=True))]
+    proteins, query_sizes, key_sizes = zip(*runs, strict=True)
+
+    def batches(x: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
+        parts = x.split([count * size for count, size in zip(proteins, sizes, strict=True)])
+        return [part.unflatten(0, (count, -1)).transpose(1, 2) for part, count in zip(parts, proteins, strict=True)]
+
+    inputs = zip(batches(q, query_sizes), batches(k, key_sizes), batches(v, key_sizes), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(*run, scale=1.0).transpose(1, 2).flatten(0, 1) for run in inputs])
 
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

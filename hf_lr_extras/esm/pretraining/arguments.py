@@ -83,7 +83,7 @@ class PretrainArguments(TrainingArguments):
     torch_compile: bool | None = flag("Compile the layers. Default: on with CUDA.")
     greater_is_better: bool | None = flag("For --metric_for_best_model. Default: only for accuracy.")
     eval_on_start: bool | None = flag("Evaluate the starting model. Default: with --model_name_or_path or --mutations.")
-    logging_steps: float | None = flag("Steps between log lines. Default: 50, or a twentieth of a shorter run.")
+    logging_steps: float | None = flag("Steps between log lines. Default: 50, or fewer in a short run.")
     eval_strategy: str | None = flag("no, steps or epoch. Default: steps. The end of a run is always evaluated.")
     eval_steps: float | None = flag("Steps between evaluations. Default: 500.", 500)
     save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", 3)
@@ -145,7 +145,8 @@ class PretrainArguments(TrainingArguments):
             tokens_per_step=plan.flags.tokens_per_step, max_length=typed["max_length"] or plan.defaults["max_length"]
         )
         if steps and per_epoch:
-            self.write(max_steps=steps, logging_steps=typed["logging_steps"] or min(50, max(steps // 20, 1)))
+            interval = max(each for each in (1, 2, 5, 10, 25, 50) if each <= max(steps / 20, 1))
+            self.write(max_steps=steps, logging_steps=typed["logging_steps"] or interval)
         for event in ("logging", "eval", "save"):  # To the stock loop the whole run is one epoch.
             if per_epoch and typed[f"{event}_strategy"] == "epoch":
                 by_steps = type(getattr(self, f"{event}_strategy"))("steps")

@@ -50,7 +50,7 @@ def can_measure(state: Any) -> bool:
 
 
 def measure(trainer: EsmTrainer, first_step: int, seconds: float | None, steps: int | None) -> Speed:
-    """Spend up to 5% of a run of so many ``seconds``, or 0.5% of one of so many ``steps``. All ranks agree."""
+    """Spend up to 5% of a run of so many ``seconds``, or 1% of one of so many ``steps``. All ranks agree."""
     model, args = trainer.model, trainer.args
     if args.gradient_checkpointing:
         model.gradient_checkpointing_enable()
@@ -61,8 +61,8 @@ def measure(trainer: EsmTrainer, first_step: int, seconds: float | None, steps: 
         while True:
             rounds.append(_trial_step(trainer, optimizer, first_step + len(rounds)))
             spent, (step, _) = _now(trainer) - started, rounds[-1]
-            allowed = min(0.05 * seconds, 60) if seconds else min(0.005 * step * (steps or 0), 10)
-            if all(engines.on_any_process([spent > allowed, len(rounds) > 2 or not seconds], args.device)):
+            allowed = min(0.05 * seconds, 60) if seconds else min(0.01 * step * (steps or 0), 10)
+            if all(engines.on_any_process([spent > allowed, len(rounds) >= (3 if seconds else 2)], args.device)):
                 break
     settled = rounds[(len(rounds) + 1) // 3 :]  # The first ones compile kernels and fill caches.
     step, forward_per_token = map(mean, zip(*settled, strict=True))
@@ -85,7 +85,7 @@ def _idle_optimizer(trainer: EsmTrainer) -> torch.optim.Optimizer | None:
 
 
 def _trial_step(trainer: EsmTrainer, optimizer: Any, number: int) -> list[float]:
-    """The seconds of a whole step, and of a forward pass for each of its tokens."""
+    """The seconds of a step of the usual size, and of a forward pass for each of its tokens."""
     model, started = trainer.model.train(), _now(trainer)
     step = trainer.train_dataset[number]
     timed, forward, fetched = step.batches[:_MOST_BATCHES], 0.0, _now(trainer)
@@ -95,14 +95,15 @@ def _trial_step(trainer: EsmTrainer, optimizer: Any, number: int) -> list[float]
             loss, _ = score_batch(model, batch.to(trainer.args.device))
         forward += _now(trainer) - before
         (loss * 0).backward()  # Nothing can overflow, which a rate of 0 would not hide.
-    passes, scale = _now(trainer) - fetched, len(step.batches) / len(timed)
+    passes, timed_tokens = _now(trainer) - fetched, max(step.tokens, 1) * len(timed) / len(step.batches)
     if engines.replicas(trainer) is not None:
         torch.distributed.all_reduce(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
     if optimizer is not None:
         optimizer.clip_next_step(1.0)
         optimizer.step()
     model.zero_grad()
-    return [_now(trainer) - started + passes * (scale - 1), forward * scale / max(step.tokens, 1)]
+    besides_passes = _now(trainer) - started - passes
+    return [besides_passes + passes * trainer.args.tokens_per_step / timed_tokens, forward / timed_tokens]
 
 
 def _now(trainer: EsmTrainer) -> float:
