@@ -1,13 +1,11 @@
 import random
-import runpy
 
 import pytest
 import transformers
 
 from hf_lr_extras.esm.model.loading import build_tokenizer, new_config
-from tests.helpers import ROOT, read_json
-
-main = runpy.run_path(str(ROOT / "scripts/finetune_esm.py"))["main"]
+from scripts.finetune_esm import main
+from tests.helpers import read_json
 
 
 def test_it_learns_to_count_a_residue(tmp_path):

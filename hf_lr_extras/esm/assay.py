@@ -72,6 +72,8 @@ class Assay:
 
         names = [column] if column else MUTANT_COLUMNS
         table = read_table(Path(mutations).expanduser(), header_with(*names))
+        if not table.header:
+            raise InputError(f"{table.source} has no mutations: it is empty")
         present = list(map(plain_name, table.header))
         index = table.column(next((name for name in names if plain_name(name) in present), names[0]))
         rows = list(table.rows(None))
@@ -80,14 +82,16 @@ class Assay:
         assay.set_mutants([row.cells[index] for row in rows], places)
         if not any(mutant is not None for mutant in assay.mutants):
             raise InputError(f"{table.source} has no mutations under its header")
-        if plain_name(MEASURED) in present:
-            cells = [row.cells[table.column(MEASURED)] for row in rows]
+        if measured := [index for index, name in enumerate(present) if re.fullmatch("dms[ _.-]?score", name)]:
+            cells = [row.cells[measured[0]] for row in rows]
             assay.measurements = np.array(list(map(_measurement, cells, places)))
         return assay
 
     def measured(self) -> "Assay":
-        if self.measurements is None:
-            raise InputError(f"mutations: to follow an assay, its table needs a column {MEASURED}")
+        if self.measurements is None or len(set(self.measurements[~np.isnan(self.measurements)])) < 2:
+            raise InputError(
+                f"mutations: to follow an assay, its table needs a column {MEASURED} with numbers that differ"
+            )
         return self
 
     @property

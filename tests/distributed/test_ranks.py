@@ -114,3 +114,23 @@ def test_killed_runs_end_bit_identical():
     command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "4", "--workers", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "4 of 4 restarts ended bit-identical" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_timed_fast_mixture_and_its_cooldown_are_the_same_on_two_ranks(tmp_path, flags):
+    sequences = write_fasta(tmp_path / "more.fasta", seed=1)
+    (tmp_path / "wild.fasta").write_text(f">wild\n{sequences[0]}\n")
+    rows = (f"{old}{number}W,{number % 5}\n" for number, old in enumerate(sequences[0], 1))
+    (tmp_path / "assay.csv").write_text("mutant,DMS_score\n" + "".join(rows))
+    words = ["--train_file", str(tmp_path / "more.fasta"), "--train_weights", "1", "2"]
+    study = {"recipe": "fast", "optim": "adamw", "adam_epsilon": 1e-4, "wild_type": tmp_path / "wild.fasta"}
+    study |= {"mutations": tmp_path / "assay.csv", "save_total_limit": 0}
+    on_cpu(2, "-m", "hf_lr_extras.esm", *words, *flags("timed", **study | {"max_steps": "1 second"}))
+    assert read_json(tmp_path, "timed/run.json")["defaults"]["timed"]["steps"] == 1
+
+    main(["pretrain", *words, *flags("parent", **study)])
+    cooldown = [f"--resume_from_checkpoint={tmp_path}/parent/checkpoint-4", "--cooldown=4", "--tokens_per_step=600"]
+    main(["pretrain", *cooldown, f"--output_dir={tmp_path}/one"])
+    on_cpu(2, "-m", "hf_lr_extras.esm", *cooldown, f"--output_dir={tmp_path}/two")
+    assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
+    one, two = (read_json(tmp_path, name, "eval_results.json")["eval_spearman"] for name in ("one", "two"))
+    assert one == pytest.approx(two, abs=1e-3)

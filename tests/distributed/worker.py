@@ -21,8 +21,8 @@ from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer.engines import leave_together
-from tests.esm.test_model import packed_batch, random_model
-from tests.helpers import Stream, examples, make_trainer, random_masks, same_weights, tiny_model
+from tests.esm.test_model import packed_batch
+from tests.helpers import Stream, examples, make_trainer, random_esm, random_masks, same_weights, tiny_model
 
 
 def whole(tensor):
@@ -138,7 +138,7 @@ def fully_shard_job(folder, kind=RAdam):
     ranks, batch = PartialState(cpu=True).num_processes, packed_batch()
 
     def build(dtype):
-        model = EsmForMaskedLM.adopt(random_model()).to(dtype)
+        model = EsmForMaskedLM.adopt(random_esm()).to(dtype)
         for module in [*model.esm.encoder.layer, model] * (ranks > 1):
             fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (ranks,)))
         return model, kind([p for p in model.parameters() if p.requires_grad], lr=1e-2, weight_decay=0.1)

@@ -106,7 +106,7 @@ def test_equal_measurements_share_their_rank(score, capsys):
 
 def test_a_european_spreadsheet_reads_like_a_clean_table(score, capsys):
     clean = score("mutant,DMS_score\nK2R,-0.5\nA4G,1.25\nY5W,0.75\n")
-    saved = score("\ufeffmutant;DMS_score\r\nK2R;-0,5\r\nA4G;1,25\r\nY5W;0,75\r\n;\r\n")
+    saved = score("\ufeffmutant;DMS Score\r\nK2R;-0,5\r\nA4G;1,25\r\nY5W;0,75\r\n;\r\n")
     assert [row[::2] for row in saved] == [row[::2] for row in clean]
     first, second = (line for line in capsys.readouterr().out.splitlines() if "Spearman" in line)
     assert first == second
@@ -133,6 +133,7 @@ def test_without_mutations_every_substitution_is_scored_and_drawn(score, tmp_pat
         ("mutant,DMS_score\nK2R,high\n", "row 2: the DMS_score 'high' is not a number"),
         ("change\nK2R\n", "mutant"),
         ("mutant\n", "no mutations"),
+        ("", "it is empty"),
     ],
 )
 def test_a_bad_table_is_named_with_its_row(score, tmp_path, table, message):
@@ -167,3 +168,10 @@ def test_pretraining_follows_an_assay_and_reports_the_starting_model(run, score,
     assert (
         f"from {results['start_perplexity']:.2f} at the start" in caplog.text and "targets are held out" in caplog.text
     )
+
+
+@pytest.mark.parametrize("table", ["mutant\nK2R\nA4G\n", "mutant,DMS_score\nK2R,\nA4G,1\n"])
+def test_an_assay_with_nothing_to_correlate_is_not_followed(run, score, tmp_path, table):
+    score(table)
+    with pytest.raises(SystemExit, match="needs a column DMS_score"):
+        run(wild_type=tmp_path / "wild.fasta", mutations=tmp_path / "in.csv")

@@ -1,0 +1,136 @@
+"""``embed`` and ``score`` against loops over the stock model.
+
+"Usual": padded batches of 8 in the file's order; one pass for each position. "Tuned": batches of neighbours by length,
+and of several positions, with 2,048 tokens each on a CPU.
+"""
+
+import argparse
+import random
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+import transformers
+from common import DEVICE, SAMPLE, hardware, interleaved, spread, table, watched
+
+from hf_lr_extras import esm
+from hf_lr_extras.esm.model import encoder, loading
+
+TUNED_TOKENS = 2048 if DEVICE == "cpu" else 32_768
+PROTEINS = [sequence for _, sequence in esm.read_sequences(SAMPLE) if len(sequence) <= 1022]
+TOKENIZER = loading.build_tokenizer()
+
+
+@torch.no_grad()
+def stock_embed(model: torch.nn.Module, sequences: list[str], tuned: bool) -> np.ndarray:
+    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index])) if tuned else range(len(sequences))
+    batches, rows = [[]], np.empty((len(sequences), model.config.hidden_size), np.float32)
+    for index in order:
+        is_full = (len(batches[-1]) + 1) * len(sequences[index]) > TUNED_TOKENS if tuned else len(batches[-1]) == 8
+        if is_full:
+            batches.append([])
+        batches[-1].append(index)
+    for batch in batches:
+        inputs = TOKENIZER([sequences[index] for index in batch], padding=True, return_tensors="pt").to(DEVICE)
+        hidden, is_residue = model.esm(**inputs).last_hidden_state, (inputs["input_ids"] > 2)[..., None]
+        rows[batch] = ((hidden * is_residue).sum(1) / is_residue.sum(1)).cpu()
+    return rows
+
+
+@torch.no_grad()
+def stock_score(model: torch.nn.Module, sequence: str, positions: list[int], tuned: bool) -> np.ndarray:
+    ids, scores = TOKENIZER(sequence, return_tensors="pt")["input_ids"].to(DEVICE), []
+    for chosen in torch.tensor(positions).split(max(TUNED_TOKENS // len(sequence), 1) if tuned else 1):
+        masked, rows = ids.repeat(len(chosen), 1), torch.arange(len(chosen))
+        masked[rows, chosen] = TOKENIZER.mask_token_id
+        logits = model(masked).logits[rows, chosen]
+        scores.append(logits[:, TOKENIZER.convert_tokens_to_ids("A")] - logits[rows, ids[0, chosen]])
+    return torch.cat(scores).cpu().numpy()
+
+
+def flops(config: transformers.EsmConfig, lengths: list[int], one_row: bool) -> float:
+    """Of the matrix products that are needed. For one row, the last layer needs only its keys and values."""
+    width, layers = config.hidden_size, config.num_hidden_layers - one_row
+    return sum(n * (layers * (24 * width**2 + 4 * n * width) + one_row * 4 * width**2) for n in lengths)
+
+
+def calls(options: argparse.Namespace) -> None:
+    model = transformers.EsmForMaskedLM.from_pretrained(options.model).to(DEVICE)
+    matrix = torch.randn(2048, 2048, device=DEVICE)
+    product = partial(encoder.linear, matrix, matrix, matrix[0])
+    scale, cases = 1 if DEVICE == "cpu" else 20, {}
+    for name, chosen in {
+        "embed, peptides of 10 to 40": [each[: 10 + index % 31] for index, each in enumerate(PROTEINS[: 600 * scale])],
+        "embed, natural lengths": PROTEINS[: 64 * scale],
+        "embed, 800 to 1,022": [each for each in PROTEINS if len(each) >= 800][: 16 * scale],
+    }.items():
+        work = flops(model.config, [len(each) + 2 for each in chosen], one_row=False)
+        cases[name] = partial(esm.embed, model, chosen), partial(stock_embed, model, chosen), work
+    for length, count in ((70, 70), (286, 64), (1000, 16)):
+        sequence = next(each for each in PROTEINS if len(each) >= length and "X" not in each)[:length]
+        positions = sorted(random.Random(0).sample(range(1, length + 1), count))
+        ours = partial(esm.score, model, sequence, [f"{sequence[at - 1]}{at}A" for at in positions])
+        work = flops(model.config, [length + 2] * count, one_row=True)
+        cases[f"score, {length:,} residues"] = ours, partial(stock_score, model, sequence, positions), work
+
+    rows = []
+    for name, (ours, stock, work) in cases.items():
+        np.testing.assert_allclose(ours(), stock(True), atol=2e-3)
+        runs = {"ours": ours, "usual": partial(stock, False), "tuned": partial(stock, True), "product": product}
+        seconds = interleaved(runs, options.rounds)
+        own, usual, tuned = (median(seconds[each]) for each in ("ours", "usual", "tuned"))
+        least = work / (2 * len(matrix) ** 3 / min(seconds["product"]))
+        ratios = (f"{ratio:.2f}" for ratio in (usual / own, tuned / own, usual / least))
+        rows.append([name, f"{own:.2f}", spread(seconds["ours"]), *ratios, f"{least / own:.0%}"])
+    header = ["", "ours, s", "spread", "usual / ours", "tuned / ours", "usual / matrix limit", "of the matrix rate"]
+    table(f"{options.model}, fp32", header, rows)
+
+
+def write_fasta(file: Path, sequences: list[str]) -> Path:
+    file.write_text("".join(f">p{index}\n{sequence}\n" for index, sequence in enumerate(sequences)))
+    return file
+
+
+def commands(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        one = write_fasta(Path(folder, "one.fasta"), [next(each for each in PROTEINS if len(each) >= 286)[:286]])
+        many = write_fasta(Path(folder, "many.fasta"), PROTEINS[:1000])
+        words = {
+            "embed, one protein": ["embed", f"--input={one}", f"--output={folder}/a.npy"],
+            "embed, 1,000 proteins": ["embed", f"--input={many}", f"--output={folder}/a.npy"],
+            "the same with --bf16": ["embed", f"--input={many}", f"--output={folder}/a.npy", "--bf16"],
+            "score, every substitution of 286 residues": ["score", f"--wild_type={one}", f"--output={folder}/a.csv"],
+        }
+        model = f"--model_name_or_path={options.model}"
+        runs = {name: partial(watched, "-m", "hf_lr_extras", *each, model) for name, each in words.items()}
+        loading_only = f"import transformers as t; t.EsmForMaskedLM.from_pretrained({options.model!r})"
+        seconds = interleaved(runs | {"loading the stock model": partial(watched, "-c", loading_only)}, options.rounds)
+    table("Whole commands", ["", "s", "spread"], [[name, f"{median(s):.1f}", spread(s)] for name, s in seconds.items()])
+
+
+def memory(_: argparse.Namespace) -> None:
+    """With the 8M model's width and one layer. The rows of a million sequences take 1.2 GiB."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.EsmForMaskedLM(loading.new_config(1, 320, 20)).save_pretrained(folder)
+        for count in (10_000, 1_000_000):
+            peptides = [PROTEINS[index % len(PROTEINS)][: 8 + index % 5] for index in range(count)]
+            flags = [f"--input={write_fasta(Path(folder, 'a.fasta'), peptides)}", f"--output={folder}/a.parquet"]
+            seconds, sizes = watched("-m", "hf_lr_extras", "embed", f"--model_name_or_path={folder}", *flags)
+            rows.append([f"{count:,}", f"{seconds:.0f}", f"{max(sizes) / 2**20:.0f}"])
+    table("Streaming", ["sequences", "s", "peak private MiB"], rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (calls, commands, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--model", default="facebook/esm2_t6_8M_UR50D")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print(f"\n## Scoring and embedding ({hardware()})")
+    for name in options.parts:
+        parts[name](options)
