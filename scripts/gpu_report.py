@@ -13,6 +13,7 @@ PARTS = {
     "optimizers": ["scripts/benchmarks/optimizers.py", "--rounds", "5"],
     "attention": ["scripts/benchmarks/attention.py"],
     "esm": ["scripts/benchmarks/esm.py", "--profile"],
+    "inference": ["scripts/benchmarks/inference.py", "--parts", "calls", "--model", "random"],
     "whole_layers": ["scripts/benchmarks/esm.py", "--only", "ours", "--whole_layers"],
     "inductor_tuning": ["scripts/benchmarks/esm.py", "--only", "ours"],
 }

@@ -5,18 +5,22 @@ import re
 import shlex
 import sys
 import types
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from hf_lr_extras.cli import main
 from hf_lr_extras.cli.curves import drawing, read_saved_flags
+from hf_lr_extras.optim.registry import OPTIMIZERS
 from hf_lr_extras.schedules import SCHEDULES
 from tests.helpers import ROOT, examples, read_json, tiny_model, write_fasta
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-SMALL = ["--max_length=32", "--tokens_per_step=256", "--use_cpu", "--disable_tqdm"]
+FEWER_STEPS = {"500": "2", "1000": "4", "1500": "6", "2000": "8"}
+SMALL = ["--max_length=32", "--tokens_per_step=256", "--save_steps=2", "--use_cpu", "--disable_tqdm"]
 
 
 def blocks(page, language):
@@ -37,14 +41,21 @@ def files(tmp_path, monkeypatch):
     write_fasta(Path("test.fasta"), 12)
     Path("proteins.fasta.gz").write_bytes(gzip.compress(Path("test.fasta").read_bytes()))
     Path("clusters.tsv").write_text("".join(f"p{index // 2 * 2}\tp{index}\n" for index in range(12)))
-    ours = set(SCHEDULES)
-    yield
-    for name in set(SCHEDULES) - ours:
-        del SCHEDULES[name]
+    write_fasta(Path("family.fasta"), 12, seed=1)
+    Path("wild_type.fasta").write_text(">wild\nMKTAYIAKQRQISFVKSHFSRQ\n")
+    Path("assay.csv").write_text(*blocks(ROOT / "docs/scoring.md", "csv"))
+    with mock.patch.dict(SCHEDULES), mock.patch.dict(OPTIMIZERS):
+        yield
+
+
+def pages_with(examples_of):
+    found = {page: str(examples_of(page)) for page in PAGES if examples_of(page)}
+    marks = {page: [pytest.mark.hub] if "facebook/" in text else [] for page, text in found.items()}
+    return [pytest.param(page, marks=marks[page], id=page.name) for page in found]
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages_with(lambda page: blocks(page, "python")))
 def test_python_examples_train_the_model(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     vars(module).update(model=tiny_model(), data=examples(), loader=torch.utils.data.DataLoader(examples(), 4))
@@ -52,27 +63,26 @@ def test_python_examples_train_the_model(page, monkeypatch):
         exec(block, vars(module))
     if page.name == "data.md":
         assert module.longest == max(map(len, write_fasta(Path("test.fasta"), 12)))
+    elif page.name == "scoring.md":
+        assert module.scores.shape == (3,) and module.vectors.shape == (12, 320)
     else:
         assert not torch.equal(next(module.model.parameters()).cpu(), next(tiny_model().parameters()))
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        pytest.param(words, marks=[pytest.mark.hub] * ("--model_name_or_path" in words), id=f"{page.name} {words[0]}")
-        for page in PAGES
-        for words in commands(page)
-    ],
-)
-def test_commands(words, capsys):
-    if words[0] == "preview":
-        main(words)
-        assert "last update" in capsys.readouterr().out
-    else:
-        main([*words, *SMALL, *["--max_steps=2"] * ("--train_file" in words)])
-        output = Path(words[words.index("--output_dir") + 1])
-        assert read_json(output, "eval_results.json")["eval_targets"] > 0
-        assert (output / "model.safetensors").exists() == ("--train_file" in words)
+@pytest.mark.parametrize("page", pages_with(commands))
+def test_a_pages_commands_run_in_turn(page, capsys):
+    for command, *words in commands(page):
+        if command != "preview":
+            words = [re.sub(r"\b\d+$", lambda steps: FEWER_STEPS.get(steps[0], steps[0]), word) for word in words]
+        is_sized = command != "pretrain" or "--cooldown" in words
+        main([command, *words, *([] if is_sized else SMALL)])
+        assert {"preview": "last update", "compare": "loss, best"}.get(command, "") in capsys.readouterr().out
+        for flag, output in pairwise(words):
+            assert flag not in ("--output", "--output_dir") or Path(output).exists()
+            if (command, flag) == ("pretrain", "--output_dir"):
+                assert read_json(output, "eval_results.json")["eval_targets"] > 0
+                trains = "--train_file" in words and "--do_eval" not in words
+                assert Path(output, "model.safetensors").exists() == trains
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""Files that released versions saved. ``save`` wrote those in ``tests/data/v1``; they must never be written again."""
+"""Files that released versions saved. The ``save`` functions wrote them once; they must never be written again."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -29,6 +30,7 @@ from tests.helpers import (
 )
 
 SAVED = ROOT / "tests" / "data" / "v1"
+SAVED_2 = SAVED.with_name("v2")
 
 
 def trainer_for(output, optim, **flags):
@@ -111,3 +113,46 @@ def test_a_stopped_pretraining_run_ends_as_it_would_have_with_the_defaults_of_it
 def test_pickled_arguments_open(checkpoint, optim):
     values = torch.load(SAVED / checkpoint / "training_args.bin", weights_only=False).to_dict()
     assert (values["optim"], values["learning_rate"]) == (optim, 0.01)
+
+
+def muon_with_masks(output, **flags):
+    model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    flags |= {"optim": "muon", "optim_args": "precision=float32", "learning_rate": 0.01, "dataloader_num_workers": 1}
+    return make_trainer(output, model, {"data_collator": random_masks}, **flags)
+
+
+def cool_a_fast_run(output):
+    main(["pretrain", "--resume_from_checkpoint=out/checkpoint-2", "--cooldown=3", "--tokens_per_step=200", output])
+
+
+def save_version_2(target, scratch):
+    trainer = muon_with_masks(scratch / "muon", save_strategy="steps", save_steps=7)
+    trainer.train()
+    shutil.copytree(scratch / "muon/checkpoint-7", target / "muon")
+    shutil.copy(scratch / "muon/checkpoint-10/model.safetensors", target / "muon_final.safetensors")
+
+    (target / "pretraining").mkdir()
+    with contextlib.chdir(target / "pretraining"):
+        write_fasta(Path("proteins.fasta"), 20)
+        Path("shape.json").write_text('{"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}')
+        flags = {"recipe": "fast", "model_size": "shape.json", "optim_args": "precision=float32", "save_steps": 2}
+        main(["pretrain", *pretrain_flags("proteins.fasta", "out", max_steps=4, **flags)])
+        cool_a_fast_run(f"--output_dir={scratch}/cooled")
+        shutil.copy(scratch / "cooled/model.safetensors", "final.safetensors")
+        for path in set(Path("out").iterdir()) - {Path("out/checkpoint-2"), Path("out/run.json")}:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def test_a_checkpoint_of_version_2_ends_as_it_would_have(tmp_path):
+    trainer = muon_with_masks(tmp_path)
+    trainer.train(str(SAVED_2 / "muon"))
+    trainer.save_model()
+    torch.testing.assert_close(
+        saved_weights(tmp_path), load_file(SAVED_2 / "muon_final.safetensors"), rtol=0, atol=1e-5
+    )
+
+
+def test_a_fast_run_of_version_2_branches_as_it_would_have(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED_2 / "pretraining", tmp_path / "copy"))
+    cool_a_fast_run("--output_dir=cooled")
+    torch.testing.assert_close(saved_weights("cooled"), load_file("final.safetensors"), rtol=0, atol=2e-5)

@@ -18,6 +18,7 @@ from common import DEVICE, SAMPLE, hardware, interleaved, spread, table, watched
 
 from hf_lr_extras import esm
 from hf_lr_extras.esm.model import encoder, loading
+from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 TUNED_TOKENS = 2048 if DEVICE == "cpu" else 32_768
 PROTEINS = [sequence for _, sequence in esm.read_sequences(SAMPLE) if len(sequence) <= 1022]
@@ -58,7 +59,10 @@ def flops(config: transformers.EsmConfig, lengths: list[int], one_row: bool) -> 
 
 
 def calls(options: argparse.Namespace) -> None:
-    model = transformers.EsmForMaskedLM.from_pretrained(options.model).to(DEVICE)
+    if options.model == "random":
+        model = transformers.EsmForMaskedLM(loading.new_config(*PRESETS["8M"].shape)).eval().to(DEVICE)
+    else:
+        model = transformers.EsmForMaskedLM.from_pretrained(options.model).to(DEVICE)
     matrix = torch.randn(2048, 2048, device=DEVICE)
     product = partial(encoder.linear, matrix, matrix, matrix[0])
     scale, cases = 1 if DEVICE == "cpu" else 20, {}
@@ -128,7 +132,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (calls, commands, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--model", default="facebook/esm2_t6_8M_UR50D")
+    parser.add_argument("--model", default="facebook/esm2_t6_8M_UR50D", help="For calls, random needs no network.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(f"\n## Scoring and embedding ({hardware()})")
