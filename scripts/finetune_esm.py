@@ -47,10 +47,10 @@ def read_splits(file: str, tokenizer: transformers.EsmTokenizer) -> list[list[di
     splits = [rows[(rows["set"] == "train") & ~is_validation], rows[is_validation & ~is_test], rows[is_test]]
     if any(split.empty for split in splits) or rows[["sequence", "target"]].isna().any(axis=None):
         raise InputError(f"{file} needs rows to train, validate and test on, each with a sequence and a target")
-    return [
-        [{**tokenizer(row.sequence.strip().upper()), "labels": row.target} for row in split.itertuples()]
-        for split in splits
-    ]
+    examples = [[{**tokenizer(row.sequence), "labels": row.target} for row in split.itertuples()] for split in splits]
+    if any(tokenizer.unk_token_id in example["input_ids"] for split in examples for example in split):
+        raise InputError(f"{file} has sequences that the model's tokenizer does not know; are they in its alphabet?")
+    return examples
 
 
 def spearman(result: transformers.EvalPrediction) -> dict[str, float]:

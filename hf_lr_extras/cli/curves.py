@@ -92,7 +92,10 @@ def drawing(
     # A checkpoint's max_steps is only how long that run came to be. For the Trainer, a given one beats epochs.
     if pretraining or manifest:
         flags = overridden(saved.flags, typed, recipes.ALTERNATIVES)
-    plan = (recipes.plan_pretraining if pretraining else Plan.read)(flags, manifest.get("defaults", {}))
+    defaults, begun = manifest.get("defaults", {}), manifest.get("cooldown") and Cooldown(**manifest["cooldown"])
+    if begun and "stages" in defaults:  # The curve that it left knew nothing of its stage.
+        defaults = defaults | {"stages": [each for each in defaults["stages"] if each["first_step"] < begun.first_step]}
+    plan = (recipes.plan_pretraining if pretraining else Plan.read)(flags, defaults)
     per_epoch = flags.get("steps_per_epoch") and number(flags["steps_per_epoch"])
     plan = plan.sized(Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch, manifest)
     if plan.flags.cooldown is not None and not manifest:
@@ -121,7 +124,6 @@ def drawing(
     for rule, own in zip(plan.rules, plan.rule_curves(), strict=True):
         curves[f"{name} for {rule.pattern}"] = own or Scaled(curve, _constant(rule.multiplier))
     curves, outline = {label: plan.on_clock(each) for label, each in curves.items()}, plan.outline()
-    begun = manifest.get("cooldown") and Cooldown(**manifest["cooldown"])
     for cooldown in [begun, plan.cooldown] if plan.cooldown not in (None, begun) else [plan.cooldown]:
         if cooldown:
             curves = {label: partial(_cooled, each, cooldown) for label, each in curves.items()}

@@ -7,6 +7,7 @@ from typing import Any
 from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
 from hf_lr_extras.esm.pretraining import presets, recipes
 from hf_lr_extras.files import read_json
+from hf_lr_extras.plan.plan import parse_length_flag
 from hf_lr_extras.settings import InputError, overridden, present
 from hf_lr_extras.trainer.checkpoints import store
 
@@ -63,16 +64,25 @@ def main(argv: list[str]) -> None:
 def _over_the_checkpoints_flags(typed: dict[str, Any]) -> dict[str, Any]:
     """In a cooldown, the flags that are not typed are those of the run that it starts from."""
     named = Path(str(typed.get("resume_from_checkpoint")))
-    beside_it = (
-        f"{named.resolve().parent}-cooled-{named.name.rpartition('-')[2]}" if named.is_dir() else "trainer_output"
-    )
-    typed = {"output_dir": beside_it} | typed
-    checkpoint = store.newest_with_manifest(Path(typed["output_dir"])) or store.newest_with_manifest(named)
+    is_named = str(named).lower() not in ("none", "true", "false")
+    beside_it = f"{named.resolve().parent}-cooled-{named.name.rpartition('-')[2]}"
+    typed = {"output_dir": beside_it if is_named else "trainer_output"} | typed
+    output = Path(typed["output_dir"])
+    checkpoint = store.newest_with_manifest(output)
+    if checkpoint is None and is_named:
+        if store.newest_with_manifest(named) != named:
+            raise InputError(f"resume_from_checkpoint: {named} is not a whole checkpoint, like out/checkpoint-500")
+        checkpoint = named
     if checkpoint is None:
         raise InputError(
             "--cooldown starts from a checkpoint: give --resume_from_checkpoint, or the run's --output_dir"
         )
     manifest = store.read_manifest(checkpoint)
+    begun, length = manifest.get("cooldown"), str(parse_length_flag("cooldown", typed["cooldown"]))
+    if begun and begun["typed"] != length and is_named and checkpoint.resolve() != named.resolve():
+        raise InputError(
+            f"{output} holds a cooldown of {begun['typed']}. For one of {length}, give another --output_dir"
+        )
     if (saved := manifest.get("command")) is None:  # Version 1 has only these.
         identity = read_json(checkpoint.parent / "run.json")
         saved = {name: value for name, value in manifest["flags"].items() if name != "steps_per_epoch"}

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     cells = ("" if math.isnan(score) else round(score, 6) for score in scores.tolist())
     write_csv(options.output, [header, *([*row, cell] for row, cell in zip(assay.rows, cells, strict=True))])
     if options.mutations is None:
-        _draw_heat_map(assay, scores, options.output.with_suffix(".png"))
+        _draw_heat_map(assay, scores, options.output.with_name(f"{options.output.stem}_heat_map.png"))
     if assay.measurements is not None:
         print(f"Spearman correlation with {MEASURED}: {assay.spearman(scores):.3f}")
 

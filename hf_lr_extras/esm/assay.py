@@ -20,7 +20,7 @@ from hf_lr_extras.esm.inference import tokens_of
 from hf_lr_extras.esm.model import loading
 from hf_lr_extras.esm.model.alphabets import STANDARD, Alphabet
 from hf_lr_extras.esm.model.packed import Packed
-from hf_lr_extras.esm.mutations import check_against, parse_mutant
+from hf_lr_extras.esm.mutations import check_against, is_substitution, parse_mutant
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 
@@ -71,13 +71,18 @@ class Assay:
             return assay
 
         names = [column] if column else MUTANT_COLUMNS
-        table = read_table(Path(mutations).expanduser(), header_with(*names))
+        table = read_table(Path(mutations).expanduser(), header_with(*names), cells_are_lists=True)
         if not table.header:
             raise InputError(f"{table.source} has no mutations: it is empty")
         present = list(map(plain_name, table.header))
         index = table.column(next((name for name in names if plain_name(name) in present), names[0]))
         rows = list(table.rows(None))
         places = [f"{table.source}, row {row.number}" for row in rows]
+        for row, place in zip(rows, places, strict=True) if table.has_row_names else ():
+            if is_substitution(before := row.cells[index - 1]) and before not in row.cells[index]:
+                raise InputError(
+                    f"{place}: {before} stands in a cell of its own. Join a mutant's substitutions with ':'"
+                )
         assay.header, assay.rows = table.header, [row.cells for row in rows]
         assay.set_mutants([row.cells[index] for row in rows], places)
         if not any(mutant is not None for mutant in assay.mutants):

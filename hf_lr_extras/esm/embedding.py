@@ -1,7 +1,8 @@
 """Each protein's mean last hidden state over its residues."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,11 @@ def embed(model: Any, sequences: Iterable[str | tuple[str, str]]) -> np.ndarray:
 
     ``model`` is a name, a folder or any stock ESM model. No sequence is cut, and none is skipped.
     """
-    loaded = ready(model, with_head=False)
-    given = iter([sequences] if isinstance(sequences, str) else sequences)
+    if isinstance(sequences, str | PathLike | Mapping) or hasattr(sequences, "columns"):
+        raise InputError(
+            f"sequences should be a list of them, not a {type(sequences).__name__}. For a file, use read_sequences"
+        )
+    loaded, given = ready(model, with_head=False), iter(sequences)
     if not (first := list(islice(given, 1))):
         return np.empty((0, loaded.model.config.hidden_size), np.float32)
     texts = (each[1] if isinstance(each, tuple) else each for each in chain(first, given))

@@ -24,6 +24,10 @@ Mutant = list[Substitution] | None
 """``None`` is one that has no score: it is blank, or holds a stop or a deletion."""
 
 
+def is_substitution(text: str) -> bool:
+    return bool(_SUBSTITUTION.fullmatch(text.strip().upper()))
+
+
 def parse_mutant(text: str, place: str) -> Mutant:
     """Read ``A24G``, ``A24G:L30P`` or ``p.Ala24Gly``."""
     plain = re.sub(r"^P\.|[][()]", "", text.strip().upper())

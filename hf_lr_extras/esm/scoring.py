@@ -26,6 +26,7 @@ def score(model: Any, wild_type: str, mutations: Iterable[str], *, offset: int =
     a blank gets NaN.
     """
     loaded, texts = ready(model, with_head=True), [mutations] if isinstance(mutations, str) else list(mutations)
+    texts = ["" if text is None or text != text else str(text) for text in texts]  # A blank in pandas is NaN.
     [residues] = cleaned_texts([wild_type], "wild_type", loaded.alphabet)
     assay = Assay(residues, loaded.alphabet, loading.window(loaded.model.config), offset)
     assay.set_mutants(texts, [f"mutations[{index}]" for index in range(len(texts))])

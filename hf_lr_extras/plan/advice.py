@@ -6,7 +6,7 @@ from hf_lr_extras.plan.plan import Plan
 def cautions(plan: Plan, steps: int) -> list[str]:
     """The ways in which a run of ``steps`` updates is too short for its schedule or its optimizer."""
     found, outline = [], [] if plan.cooldown else plan.outline()
-    reached = [label for start, label in outline if start < (plan.run.steps or steps)]
+    reached = [label for start, label in outline if start < steps]
     ahead = outline[len(reached) :]
     if ahead and reached and reached[-1].endswith("warm-up"):
         found.append(f"The run ends at step {steps:,}, inside its warm-up, which lasts until step {ahead[0][0]:,}.")

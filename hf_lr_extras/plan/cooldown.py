@@ -1,12 +1,13 @@
 """Going from a checkpoint's rates straight down to 0."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from hf_lr_extras.schedules import Run
-from hf_lr_extras.schedules.lengths import Span
-from hf_lr_extras.settings import InputError
+from hf_lr_extras.schedules.lengths import Span, parse_warmup_flag
+from hf_lr_extras.settings import InputError, number, parse_mapping
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Cooldown:
         steps = replace(run, steps=earlier["step"], step_at=None).to_steps(length, "cooldown")
         if steps < 1:
             raise InputError("cooldown should be at least 1 step")
+        if "rates" in earlier and not any(earlier["rates"]):
+            raise InputError(f"cooldown: the rate at step {earlier['step']} is 0 already; take an earlier checkpoint")
         return cls(str(length), earlier["step"], earlier["position"], steps, earlier.get("rates", []))
 
     def __call__(self, position: int) -> float:
@@ -36,3 +39,20 @@ class Cooldown:
 
     def __str__(self) -> str:
         return f"cooldown(from step {self.first_step}, rate {max(self.rates, default=0):g}, to 0 in {self.steps} steps)"
+
+
+def check_keeps_curve(typed: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
+    """A cooldown leaves the checkpoint's own curve, so a flag that describes another would have no effect."""
+    saved = earlier.get("defaults", {}) | earlier["flags"]
+    readers: dict[str, Callable[[Any], Any]] = {
+        "learning_rate": number,
+        "lr_scheduler_type": str,
+        "warmup_steps": parse_warmup_flag,
+        "lr_scheduler_kwargs": partial(parse_mapping, what="lr_scheduler_kwargs"),
+    }
+    for name, read in readers.items():
+        if name in typed and saved.get(name) is not None and read(typed[name]) != read(saved[name]):
+            raise InputError(
+                f"a cooldown starts from the checkpoint's rate, so {name} cannot change from {saved[name]} to "
+                f"{typed[name]}. For another curve, resume without cooldown"
+            )

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from hf_lr_extras.plan import agreement
-from hf_lr_extras.plan.cooldown import Cooldown
+from hf_lr_extras.plan.cooldown import Cooldown, check_keeps_curve
 from hf_lr_extras.plan.flags import STOCK_DEFAULTS, Flags, GroupRule
 from hf_lr_extras.plan.optimizer_config import OptimizerConfig
 from hf_lr_extras.plan.stages import Stages
@@ -83,11 +83,12 @@ class Plan:
         if len(self.stages) > 1:
             run = replace(run, step_at=self.stages.step_at)
         steps = self._length_in_steps(run) if steps is None else steps
-        cooldown = (
-            Cooldown.after(earlier, self.flags.cooldown, run) if earlier and self.flags.cooldown is not None else None
-        )
+        cooldown = None
+        if earlier and self.flags.cooldown is not None:
+            check_keeps_curve(self.typed, earlier)
+            cooldown = Cooldown.after(earlier, self.flags.cooldown, run)
         run = replace(run, steps=steps)
-        if self._schedule_follows_tokens and steps is not None:
+        if self.schedule_follows_tokens and steps is not None:
             first, now = self.stages[0].tokens_per_step, self.stages[-1].tokens_per_step
             per_epoch = steps_per_epoch and Fraction(steps_per_epoch) * now / first
             run = Run(run.peak_lr, math.ceil(self.stages.tokens_at(steps) / first), per_epoch, first)
@@ -98,7 +99,7 @@ class Plan:
     def _length_in_steps(self, run: Run) -> int | None:
         epochs = self.flags.num_train_epochs
         if self.seconds and "timed" in self.defaults:
-            return None if self.needs_speed else self.defaults["timed"]["steps"]
+            return None if self.needs_speed else self.defaults["timed"].get("steps")
         if self.length is not None:
             return run.to_steps(self.length, "max_steps")
         if epochs is None or not run.steps_per_epoch:
@@ -122,14 +123,14 @@ class Plan:
         return Stages.parse(self.defaults.get("stages"))
 
     @property
-    def _schedule_follows_tokens(self) -> bool:
+    def schedule_follows_tokens(self) -> bool:
         """Then it is laid out in steps of the first stage's size, and a change of that size does not move the rate."""
         in_tokens = self.length is None or (isinstance(self.length, Span) and self.length.unit in ("token", "epoch"))
         return in_tokens and len({stage.tokens_per_step for stage in self.stages}) > 1
 
     def on_clock(self, curve: Callable[[int], float]) -> Callable[[int], float]:
         """A curve that is resolved for ``run``, as a function of the updates made."""
-        if not self._schedule_follows_tokens:
+        if not self.schedule_follows_tokens:
             return curve
         stages = self.stages
         return lambda position: curve(stages.tokens_at(position) // stages[0].tokens_per_step)
@@ -144,7 +145,7 @@ class Plan:
         per_epoch = self.run.steps_per_epoch
         sizes = {
             "max_steps": f"{self.stages.tokens_at(self.steps or 0)} tokens"
-            if self._schedule_follows_tokens
+            if self.schedule_follows_tokens
             else self.run.steps,
             "steps_per_epoch": float(per_epoch) if isinstance(per_epoch, Fraction) else per_epoch,
         }
@@ -182,9 +183,13 @@ class Plan:
     def outline(self) -> list[tuple[int, str]]:
         """The step at which each stage of the main curve starts, and its name."""
         if self.schedule is not None:
-            return self.curve().outline()
-        after_warmup = (self.stock_warmup(), self.flags.lr_scheduler_type)
-        return [(0, "warm-up"), after_warmup] if self.stock_warmup() else [after_warmup]
+            outline = self.curve().outline()
+        else:
+            after_warmup = (self.stock_warmup(), self.flags.lr_scheduler_type)
+            outline = [(0, "warm-up"), after_warmup] if self.stock_warmup() else [after_warmup]
+        if not self.schedule_follows_tokens:
+            return outline
+        return [(self.stages.step_at(Fraction(at * self.stages[0].tokens_per_step)), name) for at, name in outline]
 
     def schedule_text(self) -> str:
         if self.cooldown is not None:
@@ -206,7 +211,7 @@ class Plan:
     def _keeping_finished_warmups(self, earlier: Mapping[str, Any]) -> "Plan":
         """A finished warm-up stays finished when the run gets longer, unless its own setting has changed."""
         position, was_kept = earlier["position"] or 0, earlier.get("warmup_basis")
-        if self._schedule_follows_tokens:
+        if self.schedule_follows_tokens:
             position = self.stages.tokens_at(position) // self.stages[0].tokens_per_step
         with contextlib.suppress(InputError):  # Settings that do not fit the earlier run have changed.
             before = Plan.of_checkpoint(earlier) if "defaults" in earlier else self  # The stock Trainer records none.

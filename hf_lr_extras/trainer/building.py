@@ -47,7 +47,7 @@ def build_scheduler(plan: Plan, optimizer: Optimizer, stock: Any) -> Any:
     """The scheduler for ``optimizer``. ``stock`` is the one that transformers built, if the plan names one of its."""
     if plan.cooldown is not None:
         if len(plan.cooldown.rates) != len(optimizer.param_groups):
-            raise InputError("the checkpoint to cool down from has other parameter groups than this run")
+            raise InputError("the checkpoint to cool down from has another optimizer or other groups than this run")
         return Scheduler(optimizer, [plan.cooldown] * len(plan.cooldown.rates), plan.cooldown.rates)
     rule_curves = plan.rule_curves()
     if type(stock) not in (LambdaLR, type(None)):

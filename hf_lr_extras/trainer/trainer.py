@@ -58,6 +58,8 @@ class TrainerMixin(Hooks):
         if cooling and not checkpoint:
             raise InputError("cooldown starts from a checkpoint; give resume_from_checkpoint")
         self._earlier = store.earlier_run(checkpoint, with_rates=cooling) if checkpoint else None
+        if cooling and checkpoint:
+            resuming.check_cooldown_abandons_nothing(checkpoint, Path(self.args.output_dir))
         self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
         self.group_settings = None
         if checkpoint:

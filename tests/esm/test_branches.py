@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from hf_lr_extras.cli import main
+from hf_lr_extras.cli.curves import drawing, read_saved_flags
 from hf_lr_extras.esm.model.alphabets import ESM2
+from hf_lr_extras.esm.pretraining.batches import Packer
 from hf_lr_extras.esm.pretraining.trainer import EsmTrainer
 from tests.helpers import ROOT, assert_same, logged, read_json, stopped_at, write_fasta
 
@@ -48,9 +50,30 @@ def test_a_released_checkpoint_cools_down(tmp_path, monkeypatch):
     assert [logged("out-cooled-2", "learning_rate")[step] for step in (3, 4)] == [rate, rate / 2]
 
 
-def test_a_cooldown_without_a_checkpoint_is_refused(run):
+def test_a_cooldown_that_would_not_do_what_was_asked_is_refused(run, tmp_path):
     with pytest.raises(SystemExit, match="--cooldown starts from a checkpoint"):
         run(cooldown=4)
+    held = run("held", **HELD)
+    cool(held / "checkpoint-4", 2, "--learning_rate=2e-3", "--warmup_steps=2")
+    for words, message in [
+        ([held / "checkpoint-4", 4], "holds a cooldown of 2"),
+        ([tmp_path / "held-cooled-4/checkpoint-6", 4], "the rate at step 6 is 0 already"),
+        ([held / "checkpoint-6", 4, "--learning_rate=1e-4"], "learning_rate cannot change from 0.002"),
+        ([held / "checkpoint-6", 4, "--lr_scheduler_type=cosine"], "lr_scheduler_type cannot change"),
+        ([held / "checkpoint-5", 4], "checkpoint-5 is not a whole checkpoint"),
+        ([held, 4], "held is not a whole checkpoint"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            cool(*words)
+
+
+def test_the_masking_carries_on_in_a_cooldown_and_a_change_is_told(run, tmp_path, caplog):
+    held = run("held", mlm_probability="0.5 to 0.1", **HELD)
+    cool(held / "checkpoint-2", 2)
+    assert read_json(tmp_path, "held-cooled-2/checkpoint-4/hf_lr_extras.json")["target_share"] == pytest.approx(0.3)
+    assert "mlm_probability" not in caplog.text
+    run(stopped_at(held, 4), **HELD)
+    assert "mlm_probability of 0.15; it would have been 0.3" in caplog.text
 
 
 def test_a_branch_with_a_larger_batch_carries_on_in_rate_tokens_and_state(run):
@@ -65,6 +88,36 @@ def test_a_branch_with_a_larger_batch_carries_on_in_rate_tokens_and_state(run):
     assert int(torch.load(branch / "checkpoint-8" / "optimizer.pt")["state"][0]["step"]) == 8
     assert '"first_step": 4' in (branch / "README.md").read_text()
     assert_same(run(stopped_at(branch, 6), **flags), branch)
+
+    cool(branch / "checkpoint-6", 2, "--tokens_per_step=700")
+    drawn = drawing(read_saved_flags(str(branch.with_name("branch-cooled-6") / "checkpoint-8")), {})
+    assert [next(iter(drawn.curves.values()))(step) for step in (5, 6, 7)] == pytest.approx([1e-3, 2e-3 / 3, 1e-3 / 3])
+    assert drawing(read_saved_flags(str(branch / "checkpoint-6")), {}).outline[-1] == (8, "floor")
+
+
+def test_a_branch_with_more_data_neither_repeats_the_runs_start_nor_trains_on_what_was_held_out(
+    run, tmp_path, monkeypatch
+):
+    drawn, step = [], Packer.step
+    monkeypatch.setattr(Packer, "step", lambda *args: drawn.append((len(args) == 5, args[2])) or step(*args))
+    monkeypatch.setattr("hf_lr_extras.esm.data.split.MOST_HELD_OUT", 20)
+
+    def proteins(training):
+        return {index for trains, indices in drawn if trains == training for index in indices if index < 400}
+
+    for seed, name in enumerate(("a.fasta", "b.fasta")):
+        write_fasta(tmp_path / name, 400, seed)
+    start = run("parent", train_file=tmp_path / "a.fasta", validation_share=0.5, **HELD) / "checkpoint-8"
+    seen, held_out = proteins(training=True), proteins(training=False)
+    words = ["--train_file", tmp_path / "a.fasta", tmp_path / "b.fasta", "--train_weights", 3, 1]
+    drawn.clear()
+    cool(start, 8, *words)
+    assert len(proteins(training=True) & seen) < len(proteins(training=True)) / 2
+    drawn.clear()
+    cool(
+        start, 2, *words, "--tokens_per_step=20000", "--tokens_per_batch=4000", "--output_dir", tmp_path / "everything"
+    )
+    assert proteins(training=True) == set(range(400)) - held_out
 
 
 @pytest.fixture
@@ -82,12 +135,12 @@ def residues(monkeypatch, tmp_path):
     return counts
 
 
-def test_a_branch_trains_on_its_own_data(run, tmp_path, residues):
+def test_a_branch_trains_on_its_own_data(run, tmp_path, residues, caplog):
     parent = run("parent", train_file=tmp_path / "K.fasta", **HELD)
     residues.clear()
     flags = {"train_file": tmp_path / "W.fasta", "resume_from_checkpoint": parent / "checkpoint-4", **HELD}
     branch = run("branch", **flags)
-    assert set(sum(residues, Counter())) == {"W"}
+    assert set(sum(residues, Counter())) == {"W"} and "the data is not the checkpoint's" in caplog.text
     assert logged(branch, "num_input_tokens_seen")[8] == pytest.approx(3200, abs=130)
     assert all(name in (branch / "README.md").read_text() for name in ("K.fasta", "W.fasta"))
     assert_same(run(stopped_at(branch, 6), **flags), branch)

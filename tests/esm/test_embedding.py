@@ -53,6 +53,12 @@ def test_a_sequence_that_would_be_skipped_is_an_error(bad):
         esm.embed(random_esm(), ["MKT", bad, "MKA"])
 
 
+@pytest.mark.parametrize("given", ["a.fasta", {"wt": "MKT"}])
+def test_a_name_or_a_mapping_is_not_taken_for_sequences(given):
+    with pytest.raises(ValueError, match="should be a list"):
+        esm.embed(random_esm(), given)
+
+
 def test_rows_come_before_the_input_has_ended():
     endless = ((number, b"MKTAYIAKQR" * 10) for number in itertools.count())
     names, rows = next(embed_records(ready(random_esm(num_hidden_layers=1), with_head=False), endless))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from hf_lr_extras.cli import main
 from hf_lr_extras.esm.pretraining import fast, timing
 from hf_lr_extras.esm.pretraining.trainer import EsmTrainer
 from tests.helpers import SAMPLE, assert_same, logged, read_json, saved_weights, stopped_at
@@ -64,8 +65,16 @@ def test_local_heads_start_by_looking_at_neighbours_in_the_stock_model(run):
     first, second = (layer[0, :, 30] for layer in model(ids, output_attentions=True).attentions)
     for head, nearest in ((first[0], (28, 29)), (first[1], (31, 32)), (second[0], (26, 27)), (second[1], (33, 34))):
         assert head.argmax() in nearest and head[25:36].sum() > 0.95
-    assert first[2].argmax() == 30
-    torch.testing.assert_close(first[3], torch.full((61,), 1 / 61))
+    assert abs(first[2].argmax() - 30) <= 1
+    torch.testing.assert_close(first[3], torch.full((61,), 1 / 61), rtol=0.1, atol=0)
+
+
+def test_no_head_of_the_fast_recipe_is_dead(run):
+    start, end = (
+        saved_weights(run(str(rate), recipe="fast", learning_rate=rate, weight_decay=0)) for rate in (0, 1e-3)
+    )
+    for name in (name for name in start if name.endswith(("query.weight", "key.weight"))):
+        assert (end[name] - start[name]).abs().amax(1).min() > 0
 
 
 def test_scaled_weights_start_at_the_size_that_their_inputs_call_for(run):
@@ -100,6 +109,9 @@ def test_a_shape_of_ones_own_is_known_by_its_content(run, tmp_path, caplog):
     [
         ({"hidden_size": 25}, "multiple of twice"),
         ({"hiden_dropout_prob": 0}, "Did you mean 'hidden_dropout_prob'"),
+        ({"position_embedding_type": "rope"}, "position_embedding_type"),
+        ({"position_embedding_type": "absolute", "max_position_embeddings": 32}, "only 30 positions"),
+        ({"hidden_dropout_prob": 2.0}, "hidden_dropout_prob"),
         ({"vocab_size": 30522}, "vocab_size is 30522"),
         ({"num_hidden_layers": 10**6}, "num_hidden_layers"),
     ],
@@ -148,6 +160,8 @@ def test_a_timed_run_is_the_run_of_that_many_steps_and_resumes_without_timing_ag
     assert_same(timed, run("counted", max_steps=steps))
     monkeypatch.setattr(timing, "steps_in", lambda *_: 15)
     assert_same(run(stopped_at(timed, 10), max_steps="30 seconds", save_steps=10), timed)
+    main(["pretrain", f"--resume_from_checkpoint={timed}/checkpoint-10", "--cooldown=2"])
+    assert read_json(f"{timed}-cooled-10", "train_results.json")["global_step"] == 12
 
 
 def test_every_run_begins_with_an_estimate(run, clock, caplog):

@@ -58,7 +58,7 @@ def test_a_protein_longer_than_the_window_is_seen_around_each_position():
 
 
 def test_mutations_as_people_write_them():
-    spellings = ["K2R:A4G", " k2r a4g", "K2R,A4G", "K2R/A4G", "p.[Lys2Arg;Ala4Gly]", "WT", "K2*", "K2R:A4del", ""]
+    spellings = ["K2R:A4G", " k2r a4g", "K2R,A4G", "K2R/A4G", "p.[Lys2Arg;Ala4Gly]", "WT", "K2*", "K2R:A4del", math.nan]
     *doubles, unchanged, stop, deletion, blank = esm.score(random_esm(), WILD_TYPE, spellings)
     assert len(set(doubles)) == 1 and unchanged == 0 and np.isnan([stop, deletion, blank]).all()
     assert esm.score(random_esm(), WILD_TYPE, ["K25R:A27G"], offset=23) == doubles[:1]
@@ -112,11 +112,18 @@ def test_a_european_spreadsheet_reads_like_a_clean_table(score, capsys):
     assert first == second
 
 
+@pytest.mark.parametrize("joiner", ";,")
+@pytest.mark.parametrize("last", ["Y5W", "Y5W:I6P", "Y5W:I6P:A7G"])
+def test_a_list_of_mutants_with_a_separator_in_them(score, joiner, last):
+    table = f"mutant\nK2R:A4P\nK2A:A4G\n{last}\n"
+    assert [row[1:] for row in score(table.replace(":", joiner))] == [row[1:] for row in score(table)]
+
+
 def test_without_mutations_every_substitution_is_scored_and_drawn(score, tmp_path):
     _, *rows = score(None, "--offset=100")
     assert len(rows) == 19 * len(WILD_TYPE) and rows[0][0] == "M101A"
     assert float(dict(rows)["Y105W"]) == pytest.approx(stock_score(random_esm(), WILD_TYPE, "Y5W"), abs=2e-5)
-    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "out_heat_map.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -134,6 +141,7 @@ def test_without_mutations_every_substitution_is_scored_and_drawn(score, tmp_pat
         ("change\nK2R\n", "mutant"),
         ("mutant\n", "no mutations"),
         ("", "it is empty"),
+        ("id,mutant\n1,K2R,A4P\n2,K2A,A4G\n", "row 2: K2R stands in a cell of its own"),
     ],
 )
 def test_a_bad_table_is_named_with_its_row(score, tmp_path, table, message):

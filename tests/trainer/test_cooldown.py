@@ -45,6 +45,12 @@ def test_the_same_program_continues_a_stopped_cooldown_exactly(tmp_path, flags):
     assert resumed.rates.groups == whole.rates.groups[4:] and same_weights(resumed.model, whole.model)
 
 
+def test_a_cooldown_does_not_cost_the_run_its_later_checkpoints(tmp_path):
+    trained(tmp_path)
+    with pytest.raises(ValueError, match=r"would abandon .*checkpoint-10"):
+        trained(tmp_path, tmp_path / "checkpoint-3", cooldown=2, save_total_limit=1)
+
+
 def test_preview_shows_the_rates_of_a_cooldown(tmp_path):
     trained(tmp_path / "parent", **CURVES[0])
     cooled = trained(tmp_path / "cooled", tmp_path / "parent/checkpoint-6", cooldown=4, **CURVES[0])

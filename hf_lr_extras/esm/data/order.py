@@ -46,11 +46,11 @@ class Order:
             self._epoch = _Epoch(epoch, order, np.cumsum(self.tokens[order], dtype=np.int64))
         return self._epoch
 
-    def draw(self, start: int, stop: int, random: np.random.RandomState) -> np.ndarray:
+    def draw(self, start: int, stop: int, random: np.random.RandomState, first_shuffle: int = 0) -> np.ndarray:
         """The corpus indices of the proteins that end between these tokens of the stream."""
         parts = [np.empty(0, np.int64)]
         for epoch in range(start // self.tokens_per_epoch, (stop - 1) // self.tokens_per_epoch + 1):
-            shuffled = self._shuffled(epoch)
+            shuffled = self._shuffled(first_shuffle + epoch)
             offset = epoch * self.tokens_per_epoch
             first, last = np.searchsorted(shuffled.ends, [start - offset, stop - offset], side="right")
             parts.append(shuffled.order[first:last])
@@ -74,6 +74,7 @@ class Mixture:
             digests[0] if len(parts) == 1 else xxh3_64_hexdigest(f"{digests} {list(map(str, self.shares))}".encode())
         )
 
-    def draw(self, start: int, stop: int, random: np.random.RandomState) -> np.ndarray:
+    def draw(self, start: int, stop: int, random: np.random.RandomState, first_shuffle: int) -> np.ndarray:
         pairs = zip(self.orders, self.shares, strict=True)
-        return np.concatenate([order.draw(int(start * share), int(stop * share), random) for order, share in pairs])
+        parts = [order.draw(int(start * share), int(stop * share), random, first_shuffle) for order, share in pairs]
+        return np.concatenate(parts)

@@ -1,6 +1,7 @@
 """Which proteins train and which are held out. Hashes decide, so neither the seed nor the order in the file does."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64
@@ -45,10 +46,18 @@ def evaluation_sample(corpus: Corpus, members: np.ndarray, count: int | None) ->
     return Proteins(corpus, members[np.argsort(corpus.hashes()[members], kind="stable")[:count]])
 
 
+class Split(NamedTuple):
+    training: Proteins
+    held_out: np.ndarray
+    """Without a validation corpus, one protein for each held-out sequence or cluster."""
+    boundary: int | None
+    """The highest hash that is kept from training."""
+
+
 def split(
-    corpus: Corpus, clusters: np.ndarray | None, validation: Corpus | None, share: float
-) -> tuple[Proteins, np.ndarray]:
-    """The proteins that train, and without ``validation``, one protein for each held-out sequence or cluster."""
+    corpus: Corpus, clusters: np.ndarray | None, validation: Corpus | None, share: float, boundary: int | None = None
+) -> Split:
+    """With the ``boundary`` of an earlier split, no protein changes sides, whatever has been added or taken away."""
     hashes = corpus.hashes()
     keys = hashes if clusters is None else clusters
     held_out = np.empty(0, np.int64)
@@ -58,10 +67,12 @@ def split(
             logger.info("%d training proteins are in the validation data too, and are left out.", barred.sum())
         barred = barred if clusters is None else _among(keys, keys[barred])
     elif share:
-        candidates = np.flatnonzero(keys <= max(np.uint64(share * 2**64), keys.min()))
+        highest = max(int(share * 2**64) if boundary is None else boundary, int(keys.min()))
+        candidates = np.flatnonzero(keys <= np.uint64(highest))
         chosen, first = np.unique(keys[candidates], return_index=True)
         held_out = candidates[first[:MOST_HELD_OUT]]
-        barred = keys <= chosen[:MOST_HELD_OUT][-1]
+        boundary = int(chosen[MOST_HELD_OUT - 1]) if boundary is None and len(chosen) > MOST_HELD_OUT else highest
+        barred = keys <= np.uint64(boundary)
         barred = barred if clusters is None else _among(hashes, hashes[barred])
     else:
         barred = np.zeros(len(keys), bool)
@@ -73,7 +84,7 @@ def split(
             "another --validation_file, or --validation_share 0"
         )
     if clusters is None:
-        return Proteins(corpus, members), held_out
+        return Split(Proteins(corpus, members), held_out, boundary)
     members = members[np.argsort(keys[members], kind="stable")]
     changes = np.flatnonzero(np.diff(keys[members])) + 1
-    return Proteins(corpus, members, np.concatenate([[0], changes, [len(members)]])), held_out
+    return Split(Proteins(corpus, members, np.concatenate([[0], changes, [len(members)]])), held_out, boundary)

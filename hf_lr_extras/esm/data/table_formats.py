@@ -27,7 +27,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _BATCH_ROWS = 1000
 
 
-def read_table(path: Path, find_header: FindHeader, errors: str = "strict") -> Table:
+def read_table(path: Path, find_header: FindHeader, errors: str = "strict", cells_are_lists: bool = False) -> Table:
     """Open a table by its suffix; with an unknown one, as separated text.
 
     ``errors`` says what becomes of bytes that are not UTF-8, as for ``open``.
@@ -40,7 +40,7 @@ def read_table(path: Path, find_header: FindHeader, errors: str = "strict") -> T
             return _json_lines(path, errors)
         if suffix in PARQUET:
             return _parquet(path)
-        return _separated_text(path, find_header, errors)
+        return _separated_text(path, find_header, errors, cells_are_lists)
 
 
 def dataset_table(name: str, dataset: Any) -> Table:
@@ -62,7 +62,7 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _separated_text(path: Path, find_header: FindHeader, errors: str) -> Table:
+def _separated_text(path: Path, find_header: FindHeader, errors: str, cells_are_lists: bool) -> Table:
     lines = read_lines(path, errors)
     first_lines = take_sample(lines, len)
     separators = delimited.SEPARATORS
@@ -74,6 +74,8 @@ def _separated_text(path: Path, find_header: FindHeader, errors: str) -> Table:
     ranked = sorted(separators, key=lambda mark: -sum(len(cells) > 1 for cells in grids[mark]))
     found = ((mark, height) for mark in ranked if (height := find_header(grids[mark])) is not None)
     separator, height = next(found, (ranked[0], None))
+    if cells_are_lists and height and len(grids[separator][height - 1]) == 1 and not declared:
+        separator = "\t"  # Under a single name, a comma or a semicolon is a part of the cell.
 
     def rest(height: int, width: int) -> Iterator[NumberedCells]:
         numbers = [number for number, _ in delimited.loose_rows(first_lines, separator)] + [len(first_lines) + 1]

@@ -78,6 +78,9 @@ class TrainingSteps:
     target_shares: tuple[float, float] = (TARGET_SHARE, TARGET_SHARE)
     """At the run's start and at its end."""
     steps: int = 1
+    """Those of the schedule, which a cooldown does not change."""
+    follows_tokens: bool = False
+    """Whether they are steps of the first stage's size."""
 
     @property
     def steps_per_epoch(self) -> Fraction:
@@ -89,11 +92,17 @@ class TrainingSteps:
     def epochs_at(self, step: int) -> float:
         return self._first_token(step) / self.mixture.tokens_per_epoch
 
+    def target_share(self, step: int) -> float:
+        position = self.stages.tokens_at(step) / self.stages[0].tokens_per_step if self.follows_tokens else step
+        first, last = self.target_shares
+        return first + (last - first) * min(position / self.steps, 1)
+
     def __getitem__(self, step: int) -> Step:
-        random, (first, last) = generator(self.mixture.seed, STEP_STREAM, step), self.target_shares
-        proteins = self.mixture.draw(self._first_token(step), self._first_token(step + 1), random)
-        done = min(self.stages.tokens_at(step) / self.stages.tokens_at(self.steps), 1)
-        return self.packer.step(self.mixture.corpus, proteins, random, first + (last - first) * done)
+        random = generator(self.mixture.seed, STEP_STREAM, step)
+        # A stage with other data gets shuffles of its own, or it would begin as the run did.
+        shuffles = self.stages[-1].data_began_at % 2**31
+        proteins = self.mixture.draw(self._first_token(step), self._first_token(step + 1), random, shuffles)
+        return self.packer.step(self.mixture.corpus, proteins, random, self.target_share(step))
 
 
 @dataclass(frozen=True)

@@ -104,12 +104,12 @@ def claim(folder: Path, identity: dict[str, Any]) -> None:
         write_json(folder / RUN, {"format_version": FORMAT_VERSION, **identity})
 
 
-def defaults_at_start(folder: Path, resume_flag: Any) -> dict[str, Any]:
+def defaults_at_start(folder: Path, resume_flag: Any, cools_down: bool) -> dict[str, Any]:
     """Those that the run in ``folder`` began with, or the run that it is about to branch from."""
     if own := store.newest_with_manifest(folder):
         return store.read_manifest(own)["defaults"]
     if isinstance(named := resuming.read_request(resume_flag), Path) and store.newest_with_manifest(named) == named:
-        return store.read_manifest(named)["defaults"] | {"timed": {}}  # A branch's hours are its own.
+        return store.read_manifest(named)["defaults"] | ({} if cools_down else {"timed": {}})  # Its hours are its own.
     return _read_ours(folder / RUN, "defaults").get("defaults", {}) if (folder / TRAIN_RESULTS).exists() else {}
 
 

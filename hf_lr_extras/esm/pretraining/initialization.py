@@ -29,9 +29,11 @@ def initialized(stock: Weights, config: Any, kind: str) -> Weights:
 
 
 def _scaled(name: str, standard_normal: Tensor, kind: str) -> Tensor:
-    if "output.dense" in name or (kind == "local" and ("query" in name or "key" in name)):
+    if "output.dense" in name:
         return torch.zeros_like(standard_normal)
     gain = 0.5 if "embeddings" in name or "intermediate" in name else 1.0
+    if kind == "local" and ("query" in name or "key" in name):
+        gain = 0.1  # At 0, a head without biases would never get a gradient.
     return standard_normal * (gain * standard_normal.shape[1] ** -0.5)
 
 

@@ -3,11 +3,11 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from hf_lr_extras.settings import InputError, Settings, Whole, read_mapping, unknown
+from hf_lr_extras.settings import InputError, Number, Settings, Whole, read_mapping, unknown
 
 
 class Shape(NamedTuple):
@@ -38,11 +38,21 @@ CONTINUING = Preset(None, peak_lr=1e-4, tokens_per_step=32_768, steps=None)
 """For ``--model_name_or_path``, whose model has its own shape."""
 
 
+_Share = Annotated[Number, Field(ge=0, lt=1)]
+_Positive = Annotated[Number, Field(gt=0)]
+
+
 class _Shape(Settings):
     num_hidden_layers: Annotated[Whole, Field(ge=1, le=1000)]
     hidden_size: Annotated[Whole, Field(ge=2, le=65_536)]
     num_attention_heads: Annotated[Whole, Field(ge=1)]
     intermediate_size: Annotated[Whole, Field(ge=1, le=524_288)] | None = None
+    position_embedding_type: Literal["rotary", "absolute"] | None = None
+    hidden_dropout_prob: _Share | None = None
+    attention_probs_dropout_prob: _Share | None = None
+    layer_norm_eps: _Positive | None = None
+    initializer_range: _Positive | None = None
+    is_decoder: Literal[False] | None = None
 
 
 def shape_settings(typed: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class Data(NamedTuple):
     held_out: dict[str, Proteins]
     """By the name of their file, if there are several."""
     no_context: float
+    boundaries: dict[str, int | None]
+    """That of the split, by its ``validation_share``. A branch keeps it."""
 
 
 def _as_list(files: str | Path | list[str] | None) -> list[Path]:
@@ -37,7 +39,7 @@ def _short_names(files: list[Path]) -> list[str]:
     return [stem if Counter(stems)[stem] == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
 
 
-def load_data(args: PretrainArguments, alphabet: Alphabet) -> Data:
+def load_data(args: PretrainArguments, alphabet: Alphabet, boundaries: dict[str, int | None]) -> Data:
     reading = args.sequence_column, args.allow_nucleotides, alphabet.name
     files, validation_files = _as_list(args.train_file), _as_list(args.validation_file)
     source = Source(tuple(files), args.dataset_name, *reading) if files or args.dataset_name else None
@@ -53,7 +55,9 @@ def load_data(args: PretrainArguments, alphabet: Alphabet) -> Data:
     if corpus:
         cluster_file = Path(args.cluster_file).expanduser() if args.cluster_file else None
         clusters = cluster_keys(corpus, cluster_file, args.corpus_cache) if cluster_file else None
-        proteins, members = split(corpus, clusters, validation, args.validation_share)
+        share = args.validation_share
+        proteins, members, boundary = split(corpus, clusters, validation, share, boundaries.get(str(share)))
+        boundaries = {str(share): boundary}
         if len(members):
             held_out[""] = evaluation_sample(corpus, members, args.max_eval_samples)
         parts = [proteins.within(span) for span in corpus.parts] if args.train_weights else [proteins]
@@ -65,4 +69,4 @@ def load_data(args: PretrainArguments, alphabet: Alphabet) -> Data:
         training = Mixture(parts, args.train_weights or [1], args.max_length, seed)
     evaluated = validation or corpus
     assert evaluated is not None
-    return Data(training, str(source), held_out, no_context_perplexity(alphabet, evaluated))
+    return Data(training, str(source), held_out, no_context_perplexity(alphabet, evaluated), boundaries)

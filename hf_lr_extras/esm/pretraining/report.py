@@ -39,6 +39,16 @@ def announce(trainer: EsmTrainer, data: Data, seconds_left: float | None) -> Non
     )
 
 
+def warn_of_changes(trainer: EsmTrainer, earlier: dict[str, Any]) -> None:
+    """What a run does otherwise than the checkpoint that it goes on from. The scheduler speaks for the rate."""
+    step, stage = earlier["step"], trainer.plan.stages[-1]
+    share = trainer.train_dataset.target_share(step)
+    if not math.isclose(share, saved := earlier.get("target_share", share), rel_tol=1e-3):
+        logger.warning("Resuming with an mlm_probability of %.3g; it would have been %.3g.", share, saved)
+    if stage.first_step == step and stage.data_began_at == stage.tokens_before > 0:
+        logger.warning("From step %d on, the data is not the checkpoint's: it is now %s.", step, stage.source)
+
+
 def final_evaluation(trainer: EsmTrainer) -> dict[str, float]:
     """The figures of the weights as they are, with the starting model's if it was evaluated on the same targets."""
     known = None if trainer.args.load_best_model_at_end else trainer.evaluations.get(trainer.state.global_step)

@@ -37,23 +37,27 @@ def pretrain(args: PretrainArguments, started: float | None = None) -> None:
     """Train, continue or evaluate, as the flags and the output folder say. Hours count from ``started``."""
     started, output = started or time.monotonic(), Path(args.output_dir)
     engines.check_launch(args.world_size)
-    at_start = folder.defaults_at_start(output, args.resume_from_checkpoint)
+    at_start = folder.defaults_at_start(output, args.resume_from_checkpoint, args.cooldown is not None)
     args.show(plan := args.plan(at_start))
     config, alphabet = _describe_model(args, plan)
     assay = args.mutations and Assay.read(args.wild_type, args.mutations, alphabet, config, args.offset).measured()
-    run = _Run(args, config, alphabet, load_data(args, alphabet), assay or None, started)
-    if run.data.training is None or (args.only_evaluates and run.data.held_out):
+    data = load_data(args, alphabet, at_start.get("boundaries", {}))
+    run = _Run(args, config, alphabet, data, assay or None, started)
+    if args.only_evaluates and not run.data.held_out:
+        raise InputError("--do_eval has nothing to evaluate on; give a --validation_file or a --validation_share")
+    if run.data.training is None or args.only_evaluates:
         run.evaluate(plan)
         return
     with folder.exclusive(output) if args.is_main_process else nullcontext():
-        run.train(at_start)
+        run.train(at_start | {"boundaries": data.boundaries})
 
 
 def _describe_model(args: PretrainArguments, plan: Plan) -> tuple[Any, Alphabet]:
     if args.model_name_or_path is None:
         alphabet = ALPHABETS[args.alphabet or plan.defaults["alphabet"]]
-        return loading.custom_config(presets.shape_settings(args.typed_flags()), alphabet), alphabet
-    config, alphabet = loading.describe(args.model_name_or_path, args.alphabet)
+        config = loading.custom_config(presets.shape_settings(args.typed_flags()), alphabet)
+    else:
+        config, alphabet = loading.describe(args.model_name_or_path, args.alphabet)
     assert args.max_length
     if config.position_embedding_type == "absolute" and args.max_length > loading.window(config):
         raise InputError(f"max_length is {args.max_length}, but the model has only {loading.window(config)} positions")
@@ -116,6 +120,8 @@ class _Run:
             identity["tokens_per_step"] = args.tokens_per_step
             if args.is_main_process:
                 folder.claim(self.output, identity | {folder.ORIGIN: origin, "defaults": trainer.plan.defaults})
+            if earlier:
+                report.warn_of_changes(trainer, earlier)
             report.announce(trainer, self.data, estimate)
             results = trainer.train(checkpoint or False).metrics
             if not (loss := trainer.current_loss()) <= diverged_loss(self.config):
@@ -141,7 +147,9 @@ class _Run:
         assert self.data.training is not None
         self.args.show(plan)
         trainer.plan, shares = plan, recipes.masking_of(self.args.typed_flags(), plan)
-        trainer.train_dataset = TrainingSteps(self.data.training, trainer.packer, plan.stages, shares, plan.steps or 1)
+        trainer.train_dataset = TrainingSteps(
+            self.data.training, trainer.packer, plan.stages, shares, plan.run.steps or 1, plan.schedule_follows_tokens
+        )
 
     def _time(self, trainer: EsmTrainer, at_start: dict[str, Any], earlier: Any, first_step: int) -> float | None:
         """Turn a length in hours into steps, and return the seconds that are left of the run."""

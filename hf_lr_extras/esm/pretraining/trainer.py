@@ -108,7 +108,8 @@ class EsmTrainer(TokenBudgetTrainer):
         return self.plan  # The command has made it, from more than the flags.
 
     def checkpoint_record(self) -> dict[str, Any]:
-        return super().checkpoint_record() | {"command": self.args.command()}
+        share = self.train_dataset.target_share(self.state.global_step)
+        return super().checkpoint_record() | {"command": self.args.command(), "target_share": share}
 
     def choose_checkpoint(self, request: Any) -> Path | None:
         return request or None  # The command has chosen and checked it.

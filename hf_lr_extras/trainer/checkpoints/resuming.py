@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,15 @@ def choose_checkpoint(request: Any, run_dir: Path) -> Path | None:
     if defect := defect_anywhere(wanted):
         raise InputError(f"cannot resume from {request}: {defect}")
     return wanted
+
+
+def check_cooldown_abandons_nothing(start: Path, run_dir: Path) -> None:
+    """Its checkpoints would take the place of the run's later ones, or rotate them out."""
+    if start.resolve().parent != run_dir.resolve() or store.read_manifest(start).get("cooldown"):
+        return
+    for later in takewhile(lambda folder: folder.name != start.name, store.newest_first(run_dir)):
+        if not store.defect(later, read_all=False) and not store.diverged(later):
+            raise InputError(f"a cooldown from {start} would abandon {later}; give it another output_dir")
 
 
 def check_best(folder: Path, run_dir: Path) -> None:

@@ -22,7 +22,7 @@ def clusters(tmp_path, prepared, saved):
 def test_whole_clusters_are_held_out(tmp_path, prepared):
     corpus = prepared(as_fasta(write_fasta(tmp_path / "a.fasta", 203)))
     (tmp_path / "c.tsv").write_text("".join(f"P{index // 4 * 4}\tP{index}\r\n" for index in range(200)))
-    train, held_out = split(corpus, cluster_keys(corpus, tmp_path / "c.tsv", tmp_path), None, 0.3)
+    train, held_out, _ = split(corpus, cluster_keys(corpus, tmp_path / "c.tsv", tmp_path), None, 0.3)
     clusters = [list(range(first, first + 4)) for first in range(0, 200, 4)] + [[200], [201], [202]]
     expected = [cluster for cluster in clusters if not set(cluster) & set(held_out)]
     assert sorted(part.tolist() for part in np.split(train.members, train.bounds[1:-1])) == expected

@@ -53,7 +53,7 @@ def test_the_held_out_share_is_stable_and_no_sequence_is_on_both_sides(tmp_path,
     proteins, found = write_fasta(tmp_path / "a.fasta", 2000), []
     for order in (proteins, proteins[::-1] + proteins[:900]):
         corpus = prepared(as_fasta(order))
-        train, held_out = split(corpus, None, None, 0.1)
+        train, held_out, _ = split(corpus, None, None, 0.1)
         found.append(sorted(sequences(corpus, held_out)))
         assert set(sequences(corpus, train.members)) == set(proteins) - set(found[-1])
     assert found[0] == found[1] and 160 < len(found[0]) < 240  # Three standard deviations.

@@ -52,7 +52,7 @@ def describe_run(folder, files, cluster_file):
     """``tests/data/v1/runs.json`` holds this for each of ``RUNS``, as version 0.1.0 computed it."""
     corpus = prepare(Source(tuple(folder / name for name in files)), folder)
     keys = cluster_keys(corpus, folder / cluster_file, folder) if cluster_file else None
-    proteins, held_out = split(corpus, keys, None, 0.05)
+    proteins, held_out, _ = split(corpus, keys, None, 0.05)
     order = Order(proteins, 128, 3)
     return {
         "digest": proteins.digest(),
