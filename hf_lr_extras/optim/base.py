@@ -13,7 +13,8 @@ from hf_lr_extras.optim.kernels import choice, formats
 from hf_lr_extras.optim.kernels.batching import GroupBatches
 from hf_lr_extras.optim.kernels.coefficients import Coefficients
 from hf_lr_extras.optim.kernels.norm import global_norm
-from hf_lr_extras.optim.kernels.state import conform, gradients
+from hf_lr_extras.optim.kernels.rounding import round_stochastically
+from hf_lr_extras.optim.kernels.state import conform, gradients, local
 from hf_lr_extras.optim.settings import KernelSettings
 from hf_lr_extras.settings import InputError
 
@@ -77,6 +78,20 @@ class KernelOptimizer(torch.optim.Optimizer):
         for number, group in enumerate(self.param_groups):
             for batch in self._batches[number].batches(partial(self.coefficients, group), grad_factor):
                 choice.choose(group["kernel"], batch).run(batch)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Fold the remainders into the 16-bit weights. Call it once, after the last step and the last checkpoint.
+
+        Between steps a weight is the 16-bit value nearest to its exact one, so one that has moved by less than half a
+        16-bit step looks untrained. Rounding at random keeps such movements on average.
+        """
+        params = [param for group in self.param_groups for param in group["params"]]
+        for index, param in enumerate(params):
+            state = self.state.get(param, {})
+            if "remainder" in state and param.dtype in formats.DROPPED_BITS:
+                key = formats.noise_key(state.get("step", 0), index)
+                round_stochastically(local(param), local(state["remainder"]), key)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()

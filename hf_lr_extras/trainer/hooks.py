@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from hf_lr_extras.optim import groups
+from hf_lr_extras.optim.base import KernelOptimizer
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer.arguments import taking_our_names
 from hf_lr_extras.trainer.checkpoints import resuming, sharded
@@ -108,6 +109,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._tr_loss: Any = self.accelerator.reduce(self._tr_loss, "mean")  # Only logged losses are of all ranks.
+        if isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer):
+            optimizer.finish()
         with overriding(self.args, save_total_limit=None):  # With a limit of 1, it would delete the newest checkpoint.
             return super()._finalize_training(*args, **kwargs)
 

@@ -27,12 +27,14 @@ def blocks(ids: list[int], size: int, held_out: int) -> tuple[list[dict], list[d
 
 
 def train(model: torch.nn.Module, data: tuple[list[dict], list[dict]], **flags: object) -> float:
-    """The validation loss of the trained weights, computed in fp32."""
+    """The validation loss, computed in fp32, of the trained weights; or of the checkpoint, if the flags save one."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
-        trainer = Trainer(model, TrainingArguments(folder, **quiet, **flags), None, *data)
+        trainer = Trainer(model, TrainingArguments(folder, **quiet | flags), None, *data)
         if flags["max_steps"]:
             trainer.train()
+        for checkpoint in Path(folder).glob("checkpoint-*"):
+            model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
         model.float()
         return trainer.evaluate()["eval_loss"]
 
@@ -44,6 +46,7 @@ def precision(options: argparse.Namespace) -> None:
         "not trained": (torch.float32, {"max_steps": 0}),
         "fp32, stock": (torch.float32, {}),
         "bf16, ours": (torch.bfloat16, {}),
+        "bf16, ours, the last checkpoint": (torch.bfloat16, {"save_strategy": "steps", "save_only_model": True}),
         "bf16, ours with 8 bits": (torch.bfloat16, {"optim_args": "state_bits=8"}),
         "bf16, stock": (torch.bfloat16, {"optim": "adamw_torch_fused"}),
     }

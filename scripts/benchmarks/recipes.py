@@ -107,7 +107,7 @@ def larger(study: Study) -> None:
     if size is None:
         size = str(study.folder / "4x192.json")
         Path(size).write_text(json.dumps(LARGER))
-    rate = study.best_rate("paper", 4 * millions, (3.5e-4, 7e-4, 1.4e-3), size)
+    rate = study.best_rate("paper", 4 * millions, (1.75e-4, 3.5e-4, 7e-4), size)
     runs = {("paper", 4 * millions): study.run("paper", 4 * millions, size=size, learning_rate=rate)}
     runs |= {("fast", each): study.run("fast", each, size=size) for each in (millions / 2, millions, 2 * millions)}
     rows = [[kind, each, f"{result.loss:.4f}"] for (kind, each), result in runs.items()]

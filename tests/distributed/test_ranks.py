@@ -33,6 +33,10 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
     for job, dtype in itertools.product(["fully_shard", "fully_shard muon"], [torch.float32, torch.bfloat16]):
         resumed, unbroken = (two[job][f"{kind} {dtype}"] for kind in ("resumed", "unbroken"))
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+        finished, exact = two[job][f"finished {dtype}"], unbroken[1:]
+        torch.testing.assert_close(finished, exact, rtol=torch.finfo(dtype).eps, atol=0)
+        are_nearest = all(map(torch.equal, finished, (weight.to(dtype).float() for weight in exact)))
+        assert are_nearest == (dtype == torch.float32)
 
 
 @pytest.fixture

@@ -163,6 +163,8 @@ def fully_shard_job(folder, kind=RAdam):
         set_state_dict(*second, model_state_dict=saved["m"], optim_state_dict=saved["o"])
         results[f"resumed {dtype}"] = train(*second, 3)
         results["weights"] = results[f"unbroken {dtype}"] = train(*first, 3)
+        first[1].finish()
+        results[f"finished {dtype}"] = [whole(p).float() for p in first[1].param_groups[0]["params"]]
     return results | {"engine": type(next(first[0].parameters())).__name__}
 
 

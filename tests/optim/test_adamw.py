@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 
-from hf_lr_extras import AdamW, RAdam
+from hf_lr_extras import AdamW, Muon, RAdam
 from hf_lr_extras.optim.adam import Adam
-from hf_lr_extras.optim.kernels import formats
+from hf_lr_extras.optim.kernels import rounding
 from hf_lr_extras.scheduler import unwrap
 from tests.helpers import make_trainer, same_weights, tiny_model
-from tests.optim.test_optimizer import ones, run, through_a_file
+from tests.optim.test_optimizer import HALVES, ones, run, through_a_file
 from tests.trainer.test_resume import SAVING, STOCK
 
 
@@ -79,16 +79,44 @@ def test_which_one_the_trainer_takes(tmp_path, dtype, flags, kind, bits):
     assert (type(unwrap(trainer.optimizer)), trainer.optimizer.param_groups[0].get("state_bits")) == (kind, bits)
 
 
-def test_by_default_bf16_weights_move_as_far_as_fp32_ones(tmp_path):
-    moved = []
-    for dtype in (torch.float32, torch.bfloat16):
-        trainer = make_trainer(tmp_path, tiny_model().bfloat16().to(dtype), learning_rate=1e-5)
-        weight = trainer.model.cls.predictions.transform.LayerNorm.weight  # At 1, a step of bf16 is 0.004.
-        trainer.train()
-        moved.append(
-            (formats.widen(weight.detach(), trainer.optimizer.state[weight].get("remainder")) - 1).norm().item()
-        )
-    assert moved[1] == pytest.approx(moved[0], rel=0.2) and moved[0] > 5e-5
+class Slope(torch.nn.Module):
+    """Every gradient is 1, so each of Adam's steps is the rate."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((50_000,), 1.5, dtype=torch.bfloat16))
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.weight.sum()}
+
+
+def test_by_default_a_run_ends_with_movements_far_below_a_step_of_bf16(tmp_path):
+    trainer = make_trainer(tmp_path, Slope(), learning_rate=1e-4, lr_scheduler_type="constant", max_steps=10)
+    trainer.train()
+    assert 1.5 - trainer.model.weight.double().mean().item() == pytest.approx(1e-3, rel=0.04)  # A step is 7.8e-3.
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("kind", [AdamW, RAdam, Muon])
+def test_finishing_rounds_to_a_neighbour_without_bias(kind, dtype, device, monkeypatch):
+    monkeypatch.setattr(rounding, "_CHUNK", 5000)
+    torch.manual_seed(0)
+    step = torch.finfo(dtype).eps
+    start = (1.25 + torch.rand(300, 200, device=device) / 2).to(dtype).t()
+    p, scalar, idle = (torch.nn.Parameter(each.clone()) for each in (start, start[0, 0], start[0]))
+    optimizer = kind([p, scalar, idle], lr=step / 8, weight_decay=1.0)
+    p.grad, scalar.grad = torch.zeros_like(p), torch.zeros_like(scalar)
+    optimizer.step()
+    assert torch.equal(p, start)
+    p.data[0] = 0  # Pruned.
+    optimizer.finish()
+
+    error = (p.double() - start.double() * (1 - step / 8))[1:] / step
+    assert error.abs().max() < 1 and abs(error.mean()) < 0.006  # To the nearest, the mean would be 0.19.
+    assert not p[0].any() and torch.equal(idle, start[0])
+    finished = p.clone()
+    optimizer.finish()
+    assert torch.equal(p, finished)
 
 
 def test_a_run_that_began_with_the_stock_default_keeps_it(tmp_path):
