@@ -66,7 +66,7 @@ def muon(options: argparse.Namespace) -> None:
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     data = blocks(list(b"".join(file.read_bytes() for file in files)), 128, 1000)
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "num_attention_heads": 4}
-    rates, rows = (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2), []
+    rates, rows = (5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2), []
     for optim, steps in (("adamw", 800), ("muon", 800), ("muon", 500)):
         rows.append([optim, f"{steps * 2048:,}"])
         for rate in rates:

@@ -109,7 +109,7 @@ def larger(study: Study) -> None:
         Path(size).write_text(json.dumps(LARGER))
     rate = study.best_rate("paper", 4 * millions, (1.75e-4, 3.5e-4, 7e-4), size)
     runs = {("paper", 4 * millions): study.run("paper", 4 * millions, size=size, learning_rate=rate)}
-    runs |= {("fast", each): study.run("fast", each, size=size) for each in (millions / 2, millions, 2 * millions)}
+    runs |= {("fast", each): study.run("fast", each, size=size) for each in (millions / 2, millions)}
     rows = [[kind, each, f"{result.loss:.4f}"] for (kind, each), result in runs.items()]
     table(Path(size).stem, ["recipe", "tokens, millions", "held-out loss"], rows)
 
