@@ -41,6 +41,7 @@ class TrainerMixin(Hooks):
     _built_from: Any = None
     _earlier: dict[str, Any] | None = None
     _planned_run = False
+    _loss_source: str | None = None
     _batch_weights: list[torch.Tensor] | None = None
     _batch_weight: torch.Tensor | None = None
 
@@ -61,7 +62,7 @@ class TrainerMixin(Hooks):
         if cooling and checkpoint:
             resuming.check_cooldown_abandons_nothing(checkpoint, Path(self.args.output_dir))
         self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
-        self.group_settings = None
+        self.group_settings, self._loss_source = None, None
         if checkpoint:
             logger.info("Resuming from %s.", checkpoint)
             self.saver.note(checkpoint)
@@ -200,7 +201,9 @@ class TrainerMixin(Hooks):
         labels = [found for batch in batches if (found := targets.labels_of(batch)) is not None]
         if not labels or len(labels) < len(batches) or not self._loss_is_the_models:
             return batches, count
-        source = targets.loss_source(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        if self._loss_source is None:  # Once a run: Accelerate reads package metadata from disk at each unwrapping.
+            self._loss_source = targets.loss_source(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        source = self._loss_source
         if not targets.returns_batch_mean(source, labels[0], count_is_passed=count is not None):
             return batches, count
         shifted = self.loss_shifts_labels or "shift_labels" in source
