@@ -19,7 +19,7 @@ from hf_lr_extras.optim.kernels.state import conform_momentum, dense_gradient, l
 from hf_lr_extras.optim.settings import MuonSettings
 from hf_lr_extras.settings import InputError
 
-_STACK_ELEMENTS = {"cpu": 1 << 21, "cuda": 1 << 26}
+_STACK_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
 """Matrices of one shape are updated together, up to what fits a CPU's cache or a small part of a GPU."""
 
 
