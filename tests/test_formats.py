@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from hf_lr_extras.cli import main
@@ -31,6 +33,10 @@ from tests.helpers import (
 
 SAVED = ROOT / "tests" / "data" / "v1"
 SAVED_2 = SAVED.with_name("v2")
+needs_the_saving_transformers = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="the run was saved with transformers 5.27, whose names an earlier one lacks",
+)
 
 
 def trainer_for(output, optim, **flags):
@@ -99,6 +105,7 @@ def test_random_masks_go_on_as_they_would_have(tmp_path):
     torch.testing.assert_close(saved_weights(tmp_path), load_file(SAVED / "masks_final.safetensors"), rtol=0, atol=1e-7)
 
 
+@needs_the_saving_transformers
 def test_a_stopped_pretraining_run_ends_as_it_would_have_with_the_defaults_of_its_day(tmp_path, monkeypatch):
     """It began with no warm-up. Today's default would put its third step inside one."""
     monkeypatch.chdir(shutil.copytree(SAVED / "pretraining", tmp_path / "copy"))
@@ -152,6 +159,7 @@ def test_a_checkpoint_of_version_2_ends_as_it_would_have(tmp_path):
     )
 
 
+@needs_the_saving_transformers
 def test_a_fast_run_of_version_2_branches_as_it_would_have(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAVED_2 / "pretraining", tmp_path / "copy"))
     cool_a_fast_run("--output_dir=cooled")
