@@ -100,9 +100,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         if self.replay is not None:
             self.replay.reach(self.state.global_step, self.control.should_training_stop)
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        self.saver.save_out_of_turn(
-            partial(self._checkpoint_folder, trial), partial(self._save_checkpoint, model, trial)
-        )
+        self.saver.save_out_of_turn(self._checkpoint_folder(trial), partial(self._save_checkpoint, model, trial))
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
         if skip_scheduler and self.state.global_step:  # That is eval_on_start, and a resumed run is past its start.

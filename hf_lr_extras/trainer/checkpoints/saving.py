@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -78,14 +78,14 @@ class Saver:
         own = [name for name, writer in writers.items() if writer and int(writer[1]) == args.process_index]
         return dict(gather_object(list(store.seal(folder, own).items())))
 
-    def save_out_of_turn(self, folder_of_step: Callable[[], Path], save: Callable[[], None]) -> None:
+    def save_out_of_turn(self, folder: Path, save: Any) -> None:
         """At a step boundary: save if that is due, and stop if asked to. Every process has to call it."""
         trainer = self.trainer
         if not self._run_saves or trainer.control.should_training_stop:
             return
         overdue = time.monotonic() - self._saved_at >= self.seconds_between_saves
         stop, overdue = on_any_process([self._listener.signalled, overdue], trainer.args.device)
-        if (stop or overdue) and self.last != folder_of_step():
+        if (stop or overdue) and self.last != folder:
             save()
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         if stop:
