@@ -154,5 +154,7 @@ def _stock_curve(plan: Plan) -> Curve:
 
     optimizer, warmup = torch.optim.SGD([torch.zeros(1)], lr=plan.run.peak_lr), plan.stock_warmup()
     with plan.building_stock_schedule():
-        scheduler = transformers.get_scheduler(name, optimizer, warmup, plan.run.steps, plan.stock_settings())
+        scheduler = transformers.get_scheduler(
+            name, optimizer, warmup, plan.run.steps, plan.stock_settings(in_steps=True)
+        )
     return Scaled(scheduler.lr_lambdas[0], _constant(plan.run.peak_lr))

@@ -1,7 +1,8 @@
 """What our optimizers share: checked settings, the order of a step, folded clipping, saving and loading."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,10 +14,13 @@ from hf_lr_extras.optim.kernels import choice, formats
 from hf_lr_extras.optim.kernels.batching import GroupBatches
 from hf_lr_extras.optim.kernels.coefficients import Coefficients
 from hf_lr_extras.optim.kernels.norm import global_norm
-from hf_lr_extras.optim.kernels.rounding import round_stochastically
-from hf_lr_extras.optim.kernels.state import conform, gradients, local
+from hf_lr_extras.optim.kernels.rounding import round_without_bias
+from hf_lr_extras.optim.kernels.state import conform, gradients
 from hf_lr_extras.optim.settings import KernelSettings
 from hf_lr_extras.settings import InputError
+
+_UNBIASED = "weights_are_unbiased"
+"""A key of each group, so that a saved state tells how the weights that were saved with it are rounded."""
 
 
 class KernelOptimizer(torch.optim.Optimizer):
@@ -26,7 +30,7 @@ class KernelOptimizer(torch.optim.Optimizer):
     coefficients: Callable[[Mapping[str, Any], int], Coefficients]
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
-        super().__init__(params, {**self._validated(defaults), "format_version": formats.VERSION})
+        super().__init__(params, {**self._validated(defaults), "format_version": formats.VERSION, _UNBIASED: False})
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -67,10 +71,14 @@ class KernelOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         grad_factor, self._grad_factor = self._grad_factor, None
-        self._update([group["params"] for group in self.param_groups], grad_factor)
+        self.restore_nearest_weights()
+        self._update(grad_factor)
         return loss
 
-    def _update(self, params_by_group: list[list[Tensor]], grad_factor: Tensor | None) -> None:
+    def _update(self, grad_factor: Tensor | None) -> None:
+        self._adam_update([group["params"] for group in self.param_groups], grad_factor)
+
+    def _adam_update(self, params_by_group: list[list[Tensor]], grad_factor: Tensor | None) -> None:
         first_index = 0
         for number, (group, params) in enumerate(zip(self.param_groups, params_by_group, strict=True)):
             self._batches[number].prepare(params, first_index, self.state, group["state_bits"])
@@ -79,19 +87,52 @@ class KernelOptimizer(torch.optim.Optimizer):
             for batch in self._batches[number].batches(partial(self.coefficients, group), grad_factor):
                 choice.choose(group["kernel"], batch).run(batch)
 
-    @torch.no_grad()
-    def finish(self) -> None:
-        """Fold the remainders into the 16-bit weights. Call it once, after the last step and the last checkpoint.
+    @contextmanager
+    def unbiased_weights(self) -> Iterator[None]:
+        """Evaluate or save the model inside this block, so that 16-bit weights show all that they have learnt.
 
-        Between steps a weight is the 16-bit value nearest to its exact one, so one that has moved by less than half a
-        16-bit step looks untrained. Rounding at random keeps such movements on average.
+        Between steps, a weight is the 16-bit value nearest to its exact one, so one that has moved by less than half
+        a 16-bit step looks untrained. Inside, it is rounded stochastically with a fixed seed, which keeps small updates
+        on average. Training is the same with or without the block.
         """
-        params = [param for group in self.param_groups for param in group["params"]]
-        for index, param in enumerate(params):
-            state = self.state.get(param, {})
-            if "remainder" in state and param.dtype in formats.DROPPED_BITS:
-                key = formats.noise_key(state.get("step", 0), index)
-                round_stochastically(local(param), local(state["remainder"]), key)
+        is_outermost = not self._weights_are_unbiased
+        self._round_weights(unbiased=True)
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self.restore_nearest_weights()
+
+    def restore_nearest_weights(self) -> None:
+        """Call it after loading a model and an optimizer that were both saved inside ``unbiased_weights``."""
+        self._round_weights(unbiased=False)
+
+    def finish(self) -> None:
+        """Make the rounding of ``unbiased_weights`` final. Call it once, after the last step and checkpoint."""
+        self._round_weights(unbiased=True)
+        for _, _, remainder in self._remainders():
+            remainder.zero_()
+        for group in self.param_groups:
+            group[_UNBIASED] = False
+
+    @property
+    def _weights_are_unbiased(self) -> bool:
+        return self.param_groups[0].get(_UNBIASED, False)
+
+    def _remainders(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each 16-bit weight that has a remainder, with its place among all parameters."""
+        for index, param in enumerate(param for group in self.param_groups for param in group["params"]):
+            if param.dtype in formats.DROPPED_BITS and "remainder" in self.state.get(param, ()):
+                yield index, param, self.state[param]["remainder"]
+
+    def _round_weights(self, unbiased: bool) -> None:
+        if unbiased == self._weights_are_unbiased:
+            return
+        with torch.no_grad():
+            for index, param, remainder in self._remainders():
+                round_without_bias(param, remainder, seed=index, undo=not unbiased)
+        for group in self.param_groups:
+            group[_UNBIASED] = unbiased
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()

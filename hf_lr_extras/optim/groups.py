@@ -46,23 +46,9 @@ def layer_prefixes(model: nn.Module) -> list[str]:
     return layers
 
 
-def hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """The weights in a model's layers, other than tables that are looked up and filters along one axis.
-
-    Without a list of layers, they are those of all its modules but the last, which is taken for the head.
-    """
-    layers = tuple(layer_prefixes(model))
-    weights = {name: param for name, param in model.named_parameters() if param.dim() >= 2}
-    tables = {
-        param
-        for module in model.modules()
-        if isinstance(module, nn.Embedding | nn.Conv1d)
-        for param in module.parameters()
-    }
-    names = [name for name in weights if name.startswith(layers)] if layers else list(weights)[:-1]
-    return [
-        weights[name] for name in names if weights[name] not in tables and not re.search("embed|bias|lm_head", name)
-    ]
+def plain_name(name: str) -> str:
+    """A parameter's name without what activation checkpointing and ``torch.compile`` insert."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
 
 
 def levels_below_top(model: nn.Module) -> dict[str, Level]:

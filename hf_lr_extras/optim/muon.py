@@ -2,16 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from hf_lr_extras.log import logger
+from hf_lr_extras.optim import split
 from hf_lr_extras.optim.base import KernelOptimizer
-from hf_lr_extras.optim.groups import hidden_matrices
 from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.optim.kernels.coefficients import adamw_coefficients
 from hf_lr_extras.optim.kernels.newton_schulz import fast_dtype, orthogonalized
@@ -29,6 +28,7 @@ class Muon(KernelOptimizer):
     Args:
         betas, eps, kernel: Those of the AdamW part.
         orthogonalize: Set it to ``False`` for the group of embeddings and heads, or call ``arrange_for``.
+        hidden_matrices: For ``arrange_for``: a regular expression that finds them by name, in place of measuring.
         precision: That of the orthogonalisation. ``"auto"`` is bf16 where the device has it, and fp32 elsewhere.
         process_group: Ranks that hold the same weights and gradients, as under DDP. They divide the work.
     """
@@ -36,6 +36,7 @@ class Muon(KernelOptimizer):
     settings = MuonSettings
     coefficients = staticmethod(adamw_coefficients)
     process_group: Any = None
+    _pending_split: split.PendingSplit | None = None
 
     def __init__(
         self,
@@ -47,37 +48,60 @@ class Muon(KernelOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         orthogonalize: bool = True,
+        hidden_matrices: str | None = None,
         precision: str = "auto",
         state_bits: int = 32,
         kernel: str = "auto",
         process_group: Any = None,
     ) -> None:
         for_matrices = {"momentum": momentum, "orthogonalize": orthogonalize, "precision": precision}
+        for_matrices["hidden_matrices"] = hidden_matrices
         for_others = {"betas": betas, "eps": eps, "state_bits": state_bits, "kernel": kernel}
         super().__init__(params, lr=lr, weight_decay=weight_decay, **for_matrices, **for_others)
         self.process_group = process_group
 
     def arrange_for(self, model: nn.Module, process_group: Any = None) -> None:
-        """Split each group so that only the model's hidden matrices are orthogonalised. Call it before a first step."""
-        hidden, groups, sizes = set(hidden_matrices(model)), [], {True: 0, False: 0}
-        for group in self.param_groups:
-            for orthogonalize in (True, False):
-                if params := [p for p in group["params"] if (p in hidden and _is_matrix(p, group)) == orthogonalize]:
-                    groups.append(group | {"params": params, "orthogonalize": orthogonalize})
-                    sizes[orthogonalize] += sum(map(Tensor.numel, params))
-        self.param_groups[:], self.process_group = groups, process_group or self.process_group
-        logger.info(
-            "Muon updates %s parameters in hidden matrices, and AdamW the other %s.",
-            *(f"{n:,}" for n in sizes.values()),
-        )
+        """Split each group so that only the model's hidden matrices are orthogonalised. Call it before a first step.
 
-    def _update(self, params_by_group: list[list[Tensor]], grad_factor: Tensor | None) -> None:
+        Unless ``hidden_matrices`` names them, they are found during the model's next call.
+        """
+        self.process_group = process_group or self.process_group
+        if self._pending_split is None and split.saved_names(self.param_groups) is None:
+            self._pending_split = split.PendingSplit(self, model)
+
+    def continue_split(self, saved_names: list[str] | None) -> None:
+        """Take the hidden matrices of a saved run, as ``hidden_names()`` gave them."""
+        if self._pending_split is not None:
+            self._pending_split.as_saved(saved_names)
+            self._pending_split = None
+
+    def hidden_names(self) -> list[str] | None:
+        return split.saved_names(self.param_groups)
+
+    def _finish_split(self) -> None:
+        if self._pending_split is None:
+            return
+        if (pattern := self.defaults["hidden_matrices"]) is not None:
+            self._pending_split.by_pattern(pattern)
+        else:
+            is_sharded = any(hasattr(param, "device_mesh") for group in self.param_groups for param in group["params"])
+            self._pending_split.by_measurement(torch.distributed.group.WORLD if is_sharded else self.process_group)
+        self._pending_split = None
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["state"]:
+            self.continue_split(split.saved_names(state_dict["param_groups"]))
+        super().load_state_dict(state_dict)
+
+    def _update(self, grad_factor: Tensor | None) -> None:
+        self._finish_split()
         stacks, others = [], []
-        for group, params in zip(self.param_groups, params_by_group, strict=True):
-            others.append([param for param in params if not _is_matrix(param, group)])
-            matrices = [param for param in params if _is_matrix(param, group) and param.grad is not None]
+        for group in self.param_groups:
+            params = group["params"]
+            others.append([param for param in params if not split.is_orthogonalized(param, group)])
+            matrices = [param for param in params if split.is_orthogonalized(param, group) and param.grad is not None]
             stacks += [(stack, group) for stack in self._checked_stacks(matrices)]
-        super()._update(others, grad_factor)
+        self._adam_update(others, grad_factor)
         for stack, group in stacks:
             self._update_stack(stack, group, grad_factor)
 
@@ -117,7 +141,7 @@ class Muon(KernelOptimizer):
         directions.copy_(_whole_matrices(directions.to(dtype), params[0], self._mesh(params[0])))
 
         rate = float(group["lr"])
-        step_size = rate * 0.2 * math.sqrt(max(_rows_and_columns(params[0].shape)))
+        step_size = rate * 0.2 * math.sqrt(max(split.rows_and_columns(params[0].shape)))
         keep = 1 - rate * group["weight_decay"]
         if "remainder" in states[0]:
             remainders = [local(state["remainder"]) for state in states]
@@ -130,7 +154,7 @@ class Muon(KernelOptimizer):
             torch._foreach_sub_(weights, each, alpha=step_size)
 
     def _loaded(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
-        if not _is_matrix(param, group):
+        if not split.is_orthogonalized(param, group):
             return super()._loaded(saved, param, group)
         if "momentum_buffer" not in saved:
             raise InputError(f"Muon needs a matrix's momentum, but the saved state has {', '.join(saved)}")
@@ -141,17 +165,8 @@ class Muon(KernelOptimizer):
         return state
 
 
-def _rows_and_columns(shape: torch.Size) -> tuple[int, int]:
-    """Three dimensions are a stack of matrices, as of experts. More are a convolution, with a row for each output."""
-    return (shape[-2], shape[-1]) if len(shape) <= 3 else (shape[0], shape[1:].numel())
-
-
-def _is_matrix(param: Tensor, group: Mapping[str, Any]) -> bool:
-    return group["orthogonalize"] and param.dim() >= 2 and min(_rows_and_columns(param.shape)) > 1
-
-
 def _orthogonalize(stack: Tensor) -> Tensor:
-    rows, columns = _rows_and_columns(stack.shape[1:])
+    rows, columns = split.rows_and_columns(stack.shape[1:])
     matrices = stack.reshape(-1, rows, columns)
     matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-18)
     return (orthogonalized(matrices) if rows <= columns else orthogonalized(matrices.mT).mT).reshape(stack.shape)

@@ -1,8 +1,9 @@
 """What each of our optimizers can be given, by a parameter group, ``optim_args`` or ``optimizer_config``."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from hf_lr_extras.settings import InputError, NonNegative, Number, Settings
 
@@ -35,9 +36,17 @@ class RAdamSettings(KernelSettings):
         return self
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        return re.compile(pattern).pattern
+    except re.error as error:
+        raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
+
+
 class MuonSettings(KernelSettings):
     momentum: Beta = 0.95
     orthogonalize: bool = True
+    hidden_matrices: Annotated[str, AfterValidator(_compiles)] | None = None
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     state_bits: Literal[32] = 32
 

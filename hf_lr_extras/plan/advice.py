@@ -1,6 +1,6 @@
 """What a user should hear about a plan before a run."""
 
-from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.plan.plan import STOCK_WITHOUT_WARMUP, Plan
 
 
 def cautions(plan: Plan, steps: int) -> list[str]:
@@ -13,6 +13,9 @@ def cautions(plan: Plan, steps: int) -> list[str]:
     elif missed := [(start, label) for start, label in ahead if "floor" not in label and "cycle" not in label]:
         start, label = next(((start, label) for start, label in missed if label.endswith("decay")), missed[0])
         found.append(f"The run ends at step {steps:,} and never reaches its {label}, which starts at step {start:,}.")
+
+    if plan.flags.lr_scheduler_type in STOCK_WITHOUT_WARMUP and plan.typed.get("warmup_steps") and not plan.cooldown:
+        found.append(f"{plan.flags.lr_scheduler_type} makes no warm-up, so warmup_steps has no effect.")
 
     kind, settings, _ = plan.optimizer
     if kind and kind.own_warmup and (share := kind.own_warmup(settings, steps)) < 0.5:

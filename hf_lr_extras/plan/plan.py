@@ -17,6 +17,8 @@ from hf_lr_extras.schedules.lengths import Span, parse_length, parse_warmup_flag
 from hf_lr_extras.settings import InputError, check_size, number, parse_mapping, present
 
 MOST_STEPS = 10**10
+STOCK_WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
+_STOCK_LENGTHS = ("num_decay_steps", "num_stable_steps", "timescale")
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,8 @@ class Plan:
     def stock_warmup(self) -> int:
         """The warm-up of a stock schedule. A plain share is rounded in floating point, as transformers does it."""
         warmup, steps = self.flags.warmup_steps, self.run.warmup_basis or self.run.steps
+        if self.flags.lr_scheduler_type in STOCK_WITHOUT_WARMUP:
+            return 0
         if isinstance(warmup, Span) and warmup.is_plain_number and steps is not None:
             return math.ceil(steps * float(warmup.amount))
         return replace(self.run, steps=steps).to_steps(warmup, "warmup_steps")
@@ -197,7 +201,11 @@ class Plan:
         if self.schedule is not None:
             text = str(self.curve())
         else:
-            settings = {"peak_lr": self.run.peak_lr, "warmup_steps": self.stock_warmup(), **self.stock_settings()}
+            settings = {
+                "peak_lr": self.run.peak_lr,
+                "warmup_steps": self.stock_warmup(),
+                **self.stock_settings(in_steps=True),
+            }
             text = f"{self.flags.lr_scheduler_type}({', '.join(f'{key}={value}' for key, value in settings.items())})"
         for rule, curve in zip(self.rules, self.rule_curves(), strict=True):
             text += f"; {rule.pattern!r}: {curve or f'x{rule.multiplier:g}'}"
@@ -223,12 +231,14 @@ class Plan:
                 return replace(self, run=replace(self.run, warmup_basis=basis))
         return self
 
-    def stock_settings(self) -> dict[str, Any]:
+    def stock_settings(self, in_steps: bool = False) -> dict[str, Any]:
         """``lr_scheduler_kwargs`` for a stock schedule, with numbers as numbers however they were typed."""
         settings = parse_mapping(self.flags.lr_scheduler_kwargs, "lr_scheduler_kwargs")
         for key, value in settings.items():
             with contextlib.suppress(InputError):
                 settings[key] = number(value)
+            if key in _STOCK_LENGTHS and in_steps:
+                settings[key] = self.run.to_steps(parse_length_flag(key, value), key)
         return settings
 
     @contextlib.contextmanager

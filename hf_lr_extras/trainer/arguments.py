@@ -103,9 +103,12 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
             **{name: value for name, value in STOCK_DEFAULTS.items() if type(getattr(self, name)) in (Name, str)}
         )
         typed = {name: entry["typed"] for name, entry in self._written().items()}
+        before = {name: getattr(self, name) for name in STOCK_DEFAULTS}
         super().__post_init__()
+        # The class that we extend may set a flag from one of its own, as warmup_steps from warmup_ratio.
+        typed |= {name: plain(getattr(self, name)) for name, value in before.items() if getattr(self, name) != value}
         self.written_flags = {name: {"typed": value, "shown": getattr(self, name)} for name, value in typed.items()}
-        self.show(plan)
+        self.show(self.plan())
 
     def settle(self) -> None:
         """Where a subclass checks its own flags and writes what follows from them, before transformers does."""

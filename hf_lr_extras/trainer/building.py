@@ -1,24 +1,40 @@
 """From a plan to a torch optimizer and scheduler."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from transformers.training_args import OptimizerNames
 
 from hf_lr_extras.optim.groups import Split
 from hf_lr_extras.plan.agreement import agreed
 from hf_lr_extras.plan.plan import Plan
-from hf_lr_extras.scheduler import Scheduler, initial_rate, peak_and_ratios
+from hf_lr_extras.scheduler import Scheduler, initial_rate
 from hf_lr_extras.settings import InputError
+from hf_lr_extras.trainer.overriding import overriding
 
 
-def class_and_settings(plan: Plan, args: Any, model: Any) -> tuple[Any, Any]:
+def class_and_settings(plan: Plan, args: Any, model: Any, other: Callable[..., Any]) -> tuple[Any, Any]:
+    """The optimizer's class and settings. ``other`` is ``get_optimizer_cls_and_kwargs`` of the trainer that we extend.
+
+    That method knows only stock names. So it is asked for AdamW, and what it adds or changes, such as parameter
+    groups, is applied to our optimizer.
+    """
     kind, settings, _ = plan.optimizer
     if kind is None:
-        return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
-    return kind.class_and_settings(settings, model)
+        return other(args, model)
+    with overriding(args, optim=OptimizerNames.ADAMW_TORCH, optim_args=None):
+        stock_class, stock_settings = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        their_class, their_settings = other(args, model)
+    if their_class is not stock_class:
+        if "optim" in plan.typed or "optimizer_config" in plan.typed:
+            raise InputError(f"optim is {kind.name}, but this trainer always uses {their_class.__name__}")
+        return their_class, their_settings
+    optimizer_class, settings = kind.class_and_settings(settings, model)
+    return optimizer_class, settings | {k: v for k, v in their_settings.items() if v != stock_settings.get(k)}
 
 
 def with_flags(named: tuple[Any, Any], plan: Plan, typed: dict[str, Any]) -> tuple[Any, Any]:
@@ -57,7 +73,8 @@ def build_scheduler(plan: Plan, optimizer: Optimizer, stock: Any) -> Any:
             group.setdefault("initial_lr", group["lr"])
         return stock
 
-    main, (_, ratios) = plan.schedule and plan.curve(), peak_and_ratios(unscaled_rates(optimizer))
+    main, peak = plan.schedule and plan.curve(), plan.run.peak_lr
+    ratios = [rate / peak if peak else 1.0 for rate in unscaled_rates(optimizer)]
     curves, scales = [], []
     for index, (group, ratio) in enumerate(zip(optimizer.param_groups, ratios, strict=True)):
         split = Split.of(group)

@@ -85,6 +85,13 @@ def gathering_weights(trainer: Any) -> Iterator[None]:
         yield
 
 
+def free_gathered_weights(model: Any) -> None:
+    """After a forward pass, FSDP2 keeps whole copies of some weights, which would hide a change to their shards."""
+    if hasattr(model, "reshard"):
+        for module in model.modules():
+            getattr(module, "reshard", lambda: None)()
+
+
 def keep_optimizer_when_offloading(state: Any, optimizer: Any) -> None:
     """Accelerate would put DeepSpeed's CPU Adam in the place of any optimizer. That is the same only for AdamW."""
     if zero_stage(state) is not None and type(optimizer) is not torch.optim.AdamW:

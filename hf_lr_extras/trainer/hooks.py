@@ -4,7 +4,8 @@
 """
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ import transformers
 from hf_lr_extras.optim import groups
 from hf_lr_extras.optim.base import KernelOptimizer
 from hf_lr_extras.scheduler import unwrap
+from hf_lr_extras.trainer import engines
+from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
 from hf_lr_extras.trainer.arguments import taking_our_names
 from hf_lr_extras.trainer.checkpoints import resuming, sharded
 from hf_lr_extras.trainer.checkpoints.preemption import make_patient
@@ -42,6 +45,31 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     @cached_property
     def saver(self) -> Saver:
         return Saver(self, self.seconds_between_saves)
+
+    @cached_property
+    def loss_weighting(self) -> LossWeighting:
+        return LossWeighting(self)
+
+    @contextmanager
+    def unbiased_weights(self) -> Iterator[None]:
+        """Surrounds every evaluation and save, so that 16-bit weights show all that they have learnt."""
+        if not isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer) or self.is_deepspeed_enabled:
+            yield
+            return
+        engines.free_gathered_weights(self.model)
+        with optimizer.unbiased_weights():
+            yield
+            engines.free_gathered_weights(self.model)
+
+    def count_items(self, batch: Any) -> Any:
+        """The ``num_items_in_batch`` of a step with only this batch."""
+        return self._get_num_items_in_batch([batch], self.args.device)
+
+    def loss_is_scaled(self, num_items_in_batch: Any) -> bool:
+        """Whether the stock training step leaves the loss as it is. Otherwise it divides by the micro-batches."""
+        if (declared := getattr(self, "loss_is_scaled_for_ga", None)) is not None:
+            return declared
+        return bool(self.compute_loss_func or (self.model_accepts_loss_kwargs and num_items_in_batch is not None))
 
     def own_scheduler(self, scheduler: Any) -> None:
         """Use ``scheduler`` for this run only, so that the next ``train()`` starts a fresh curve."""
@@ -99,17 +127,20 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         """The loop calls this after every step and every epoch."""
         if self.replay is not None:
             self.replay.reach(self.state.global_step, self.control.should_training_stop)
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        shows_model = self.control.should_evaluate or self.control.should_save
+        with self.saver.noting_loss(tr_loss), self.unbiased_weights() if shows_model else nullcontext():
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
         self.saver.save_out_of_turn(self._checkpoint_folder(trial), partial(self._save_checkpoint, model, trial))
 
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
-        if skip_scheduler and self.state.global_step:  # That is eval_on_start, and a resumed run is past its start.
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("skip_scheduler") and self.state.global_step:  # A resumed run is past its eval_on_start.
             return None
-        return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        return super()._evaluate(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._tr_loss: Any = self.accelerator.reduce(self._tr_loss, "mean")  # Only logged losses are of all ranks.
         if isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer):
+            engines.free_gathered_weights(self.model)
             optimizer.finish()
         with overriding(self.args, save_total_limit=None):  # With a limit of 1, it would delete the newest checkpoint.
             return super()._finalize_training(*args, **kwargs)
@@ -119,10 +150,10 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     def _checkpoint_folder(self, trial: Any) -> Path:
         return Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
 
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         folder = self._checkpoint_folder(trial)
-        with self.saving(folder):
-            super()._save_checkpoint(model, trial)
+        with self.unbiased_weights(), self.saving(folder):
+            super()._save_checkpoint(model, trial, *args, **kwargs)
         if self.args.push_to_hub:
             with self.pushing():
                 self._push_from_checkpoint(str(folder))
@@ -142,10 +173,10 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             return NO_EPOCH_LEFT if ended else position
         return self.replay.locate(Path(resume_from_checkpoint), self.state, ended)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._loading_from = Path(resume_from_checkpoint)
-        with resuming.parameters_kept(self.model) if model is None else nullcontext():  # An engine passes its wrapper.
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        with nullcontext() if self.is_fsdp_enabled else resuming.parameters_kept(self.model):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         self._loading_from = Path(self.state.best_model_checkpoint)
@@ -169,6 +200,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         else:
             with overriding(self.args, _setup_devices=device):
                 super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer):
+            optimizer.restore_nearest_weights()
         if self.group_settings is not None:
             resuming.restore_settings(
                 self.optimizer, self.group_settings, self.lr_scheduler, self.plan.optimizer.settings

@@ -1,7 +1,8 @@
 """Showing a library other values than an object holds, for the length of one call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 
@@ -15,3 +16,13 @@ def overriding(target: Any, **values: Any) -> Iterator[None]:
         for name in values:
             del vars(target)[name]
         vars(target).update(before)
+
+
+class static_or_bound:
+    """Decorates a method whose first argument is the instance, or the class if it is called on the class."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, instance: Any, owner: type) -> Callable[..., Any]:
+        return partial(self.method, owner if instance is None else instance)

@@ -7,7 +7,7 @@ import torch
 from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
 
-from hf_lr_extras.trainer.engines import sharding_engine, zero_stage
+from hf_lr_extras.trainer.engines import free_gathered_weights, sharding_engine, zero_stage
 
 
 def materialize(model: Any, weights: Iterable[tuple[str, Tensor]], accelerator: Any, shard: bool) -> None:
@@ -77,9 +77,7 @@ def shapes(model: nn.Module) -> dict[str, torch.Size]:
 
 def whole_weights(model: Any, state: Any) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of ``shapes`` in fp32 on the host. Every process has to go through all of them."""
-    if hasattr(model, "reshard"):
-        for module in model.modules():
-            getattr(module, "reshard", lambda: None)()
+    free_gathered_weights(model)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     for name in shapes(model):
         tensor = tensors[name]

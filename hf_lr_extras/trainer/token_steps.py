@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from fractions import Fraction
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -60,13 +61,17 @@ class TokenBudgetTrainer(Trainer):
             generator=torch.Generator(),  # Starting the loader must not draw from the generator of the dropout.
         )
 
+    def get_batch_samples(self, epoch_iterator: Iterator[Step], *_: Any, **__: Any) -> tuple[list[Step], None]:
+        """A step knows its targets on all ranks, so it needs none of the general Trainer's weighting."""
+        return list(islice(epoch_iterator, 1)), None
+
     def steps_per_epoch(self, dataloader: DataLoader) -> Fraction:
         return self.train_dataset.steps_per_epoch
 
     def floating_point_ops(self, step: Step) -> int:
         return self._flops_per_token * step.tokens // self.args.world_size
 
-    def training_step(self, model: torch.nn.Module, step: Step, *_: Any, **__: Any) -> Tensor:  # type: ignore[override]
+    def training_step(self, model: torch.nn.Module, step: Step, *_: Any, **__: Any) -> Tensor:
         """Return the mean loss over the targets of all ranks."""
         self._clock_started = self._clock_started or time.perf_counter()
         # Ranks average their gradients, so each weighs its own sum by their number.

@@ -3,6 +3,7 @@
 import math
 from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,21 @@ from transformers.trainer_utils import has_length
 from hf_lr_extras.log import logger
 from hf_lr_extras.optim import groups, registry
 from hf_lr_extras.optim.adapting import has_16_bit_weights
+from hf_lr_extras.optim.base import KernelOptimizer
 from hf_lr_extras.plan import advice
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer import building, engines, targets
+from hf_lr_extras.trainer import building, engines
+from hf_lr_extras.trainer.accumulation.shares import MicroBatches
+from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
 from hf_lr_extras.trainer.arguments import ArgumentsMixin, plan_of
 from hf_lr_extras.trainer.checkpoints import resuming, store
 from hf_lr_extras.trainer.checkpoints.replay import Replay, can_replay
 from hf_lr_extras.trainer.checkpoints.saving import Saver
 from hf_lr_extras.trainer.guard import StepGuard
 from hf_lr_extras.trainer.hooks import Hooks
-from hf_lr_extras.trainer.overriding import overriding
+from hf_lr_extras.trainer.overriding import overriding, static_or_bound
 
 
 class TrainerMixin(Hooks):
@@ -40,10 +44,8 @@ class TrainerMixin(Hooks):
     _own_optimizer: Optimizer | None = None
     _built_from: Any = None
     _earlier: dict[str, Any] | None = None
-    _planned_run = False
-    _loss_source: str | None = None
-    _batch_weights: list[torch.Tensor] | None = None
-    _batch_weight: torch.Tensor | None = None
+    _planned_run = _plan_in_use = False
+    _micro_batches = MicroBatches()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -62,10 +64,11 @@ class TrainerMixin(Hooks):
         if cooling and checkpoint:
             resuming.check_cooldown_abandons_nothing(checkpoint, Path(self.args.output_dir))
         self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
-        self.group_settings, self._loss_source = None, None
+        self.group_settings = None
+        self.loss_weighting = LossWeighting(self, (self._earlier or {}).get("loss_weighting"))
         if checkpoint:
             logger.info("Resuming from %s.", checkpoint)
-            self.saver.note(checkpoint)
+            self.saver.resume(checkpoint)
 
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
@@ -76,6 +79,7 @@ class TrainerMixin(Hooks):
             if self.replay is not None:
                 self.replay.feed.close()
             self.replay, self._earlier, self._planned_run = None, None, False
+            self._micro_batches = MicroBatches()
 
     # Checkpoints.
 
@@ -85,9 +89,9 @@ class TrainerMixin(Hooks):
     def saving(self, folder: Path) -> AbstractContextManager[None]:
         return self.saver.saving(folder)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with nullcontext() if self.saver.is_saving else engines.gathering_weights(self):
-            super().save_model(output_dir, _internal_call)
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self.unbiased_weights(), nullcontext() if self.saver.is_saving else engines.gathering_weights(self):
+            super().save_model(*args, **kwargs)
 
     def pushing(self) -> AbstractContextManager[None]:
         """Surrounds the upload of a checkpoint to the Hub."""
@@ -103,7 +107,10 @@ class TrainerMixin(Hooks):
     def checkpoint_record(self) -> dict[str, Any]:
         position = getattr(self.lr_scheduler, "last_epoch", None)
         data = self.replay.record() if self.replay else {}
-        return self.plan.record() | {"grouping": self.grouping, "position": position, "data": data}
+        record = {"grouping": self.grouping, "position": position, "data": data}
+        if hasattr(optimizer := unwrap(self.optimizer), "hidden_names"):
+            record["hidden_matrices"] = optimizer.hidden_names() or []
+        return self.plan.record() | record | {"loss_weighting": self.loss_weighting.state()}
 
     # The plan, the optimizer and the schedule.
 
@@ -117,9 +124,9 @@ class TrainerMixin(Hooks):
         if self._earlier is not None:
             return plan_of(self.args, self._earlier.get("defaults"))
         plan = plan_of(self.args)
-        has_master = self.is_deepspeed_enabled or (self.is_fsdp_enabled and self.accelerator.mixed_precision != "no")
-        rounds_updates = has_16_bit_weights(self.model) and not has_master
-        default = registry.default_for(plan.defaults.get("optim", ""), plan.flags.optim_args, rounds_updates)
+        default = registry.default_for(
+            plan.defaults.get("optim", ""), plan.flags.optim_args, self._has_only_16_bit_copy
+        )
         return plan if "optim" in plan.typed else plan_of(self.args, {"optim": default})
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
@@ -144,11 +151,14 @@ class TrainerMixin(Hooks):
                     self.steps_per_epoch(self.get_train_dataloader()) if sized else None, steps=steps
                 )
 
-    @staticmethod
-    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
-        return building.class_and_settings(plan_of(args), args, model)
+    @static_or_bound
+    def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:
+        """Static in transformers, but a method of the instance in other trainers. It can be called either way."""
+        in_use = not isinstance(self, type) and args is self.args and self._plan_in_use
+        other = super(TrainerMixin, self).get_optimizer_cls_and_kwargs  # noqa: UP008
+        return building.class_and_settings(self.plan if in_use else plan_of(args), args, model, other)
 
-    def create_optimizer(self, model: Any = None) -> Optimizer:
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         self._plan_outside_a_run()
         plan, flags = self.plan, self.plan.flags
         trainable = [] if self.is_fsdp_enabled else [id(p) for p in self.model.parameters() if p.requires_grad]
@@ -160,17 +170,41 @@ class TrainerMixin(Hooks):
         fresh, named = self.optimizer is None, self.optimizer_cls_and_kwargs
         if named:
             named = building.with_flags(named, plan, plan.typed if isinstance(self.args, ArgumentsMixin) else {})
-        elif fresh and not _overridden(self, "get_optimizer_cls_and_kwargs", TrainerMixin, transformers.Trainer):
-            named = building.class_and_settings(plan, self.args, self.model if model is None else model)
-        with overriding(self, optimizer_cls_and_kwargs=named):
-            optimizer = super().create_optimizer(model)
-        if fresh and hasattr(optimizer, "arrange_for"):
-            optimizer.arrange_for(self.model, engines.replicas(self))
+        with overriding(self, optimizer_cls_and_kwargs=named, _plan_in_use=True):
+            optimizer = super().create_optimizer(*args, **kwargs)
         engines.keep_optimizer_when_offloading(self.accelerator.state, optimizer)
         groups.split_groups(optimizer, self.model, plan.rules, flags.layerwise_lr_decay)
+        self._warn_if_updates_are_lost(optimizer)
         if fresh:
             self._own_optimizer, self.grouping = optimizer, resuming.fingerprint(optimizer, self.model)
+            if hasattr(optimizer, "arrange_for"):
+                self._split_for_muon(optimizer)
         return optimizer
+
+    def _split_for_muon(self, optimizer: Any) -> None:
+        """A resumed run keeps the split that it began with."""
+        optimizer.arrange_for(self.model, engines.replicas(self))
+        if self._earlier is None or self._earlier.get("optim") != self.plan.flags.optim:
+            return
+        if "hidden_matrices" not in self._earlier:  # Version 2 took its fingerprint after the split.
+            optimizer.continue_split(None)
+            self.grouping = resuming.fingerprint(optimizer, self.model)
+        elif self._earlier["hidden_matrices"]:
+            optimizer.continue_split(self._earlier["hidden_matrices"])
+
+    @property
+    def _has_only_16_bit_copy(self) -> bool:
+        """Whether some trainable weights are 16-bit, with no fp32 copy in DeepSpeed or FSDP."""
+        has_copy = self.is_deepspeed_enabled or (self.is_fsdp_enabled and self.accelerator.mixed_precision != "no")
+        return has_16_bit_weights(self.model) and not has_copy
+
+    def _warn_if_updates_are_lost(self, optimizer: Optimizer) -> None:
+        if self._has_only_16_bit_copy and not isinstance(unwrap(optimizer), KernelOptimizer):
+            logger.warning(
+                "Training 16-bit weights with %s, as asked. An optimizer with no fp32 copy rounds small updates away, "
+                'so the weights may not move; optim="adamw" keeps those updates.',
+                ".".join([type(unwrap(optimizer)).__module__.partition(".")[0], type(unwrap(optimizer)).__name__]),
+            )
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         if self.lr_scheduler is not None:
@@ -181,10 +215,16 @@ class TrainerMixin(Hooks):
         plan = self.plan
         if plan.steps != num_training_steps:  # A subclass has its own idea of the length.
             plan = plan.sized(plan.run.steps_per_epoch, self._earlier, steps=num_training_steps)
-        self.plan = plan = plan.at_peak(max(building.unscaled_rates(optimizer)))
+        rates = building.unscaled_rates(optimizer)
+        if unwrap(optimizer) is not self._own_optimizer or plan.run.peak_lr not in rates:
+            plan = plan.at_peak(max(rates))
+        self.plan = plan
         if plan.schedule is None and plan.cooldown is None:
-            warmup = plan.stock_warmup()
-            with plan.building_stock_schedule(), overriding(self.args, get_warmup_steps=lambda _: warmup):
+            shown = {
+                "get_warmup_steps": lambda _: plan.stock_warmup(),
+                "lr_scheduler_kwargs": plan.stock_settings(in_steps=True),
+            }
+            with plan.building_stock_schedule(), overriding(self.args, **shown):
                 stock = super().create_scheduler(plan.run.steps, optimizer)
         self.own_scheduler(building.build_scheduler(plan, optimizer, stock))
         self.group_settings = resuming.settings_of(optimizer)
@@ -197,39 +237,26 @@ class TrainerMixin(Hooks):
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
         batches, count = super().get_batch_samples(*args, **kwargs)
-        self._batch_weights, across_ranks = None, self.args.world_size > 1 and self.args.average_tokens_across_devices
-        labels = [found for batch in batches if (found := targets.labels_of(batch)) is not None]
-        if not labels or len(labels) < len(batches) or not self._loss_is_the_models:
-            return batches, count
-        if self._loss_source is None:  # Once a run: Accelerate reads package metadata from disk at each unwrapping.
-            self._loss_source = targets.loss_source(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
-        source = self._loss_source
-        if not targets.returns_batch_mean(source, labels[0], count_is_passed=count is not None):
-            return batches, count
-        shifted = self.loss_shifts_labels or "shift_labels" in source
-        self._batch_weights = targets.batch_weights(labels, shifted, self.accelerator, across_ranks)
-        return batches, None  # With no count, the stock step averages over micro-batches and ranks.
+        self._micro_batches = MicroBatches(batches)
+        return self._micro_batches, count
 
-    @property
-    def _loss_is_the_models(self) -> bool:
-        overridden = _overridden(self, "compute_loss", TrainerMixin, transformers.Trainer)
-        split_sequences = self.get_cp_size() > 1 or self.get_sp_size() > 1
-        return not (
-            overridden or split_sequences or self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", 0)
-        )
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self.loss_weighting.applies_to(self._micro_batches):
+            return super().training_step(*args, **kwargs)
+        # Set on the instance, the weighting also surrounds a compute_loss that a subclass defines.
+        weighted = partial(self.loss_weighting.weighted_loss, self._micro_batches, self.compute_loss)
+        with overriding(self, compute_loss=weighted):
+            return super().training_step(*args, **kwargs)
 
-    def training_step(self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        labels = targets.labels_of(inputs)
-        with overriding(self, _batch_weight=self._batch_weights.pop(0) if self._batch_weights else None):
-            loss = super().training_step(model, inputs, *args, **kwargs)
-        if labels is None or self.current_gradient_accumulation_steps * self.args.world_size == 1:
-            return loss
-        # The mean over no targets is NaN, although its gradient is 0.
-        return loss.masked_fill(loss.isnan() & labels.eq(targets.IGNORED).all().to(loss.device), 0)
+    # Evaluation.
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        loss = super().compute_loss(*args, **kwargs)
-        return loss if self._batch_weight is None else loss * self._batch_weight.to(loss)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self.unbiased_weights():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self.unbiased_weights():
+            return super().predict(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "learning_rate" in logs:

@@ -5,6 +5,7 @@ The text comes with Python: its language reference, and the source of its standa
 
 import argparse
 import contextlib
+import copy
 import io
 import logging
 import sysconfig
@@ -26,39 +27,48 @@ def blocks(ids: list[int], size: int, held_out: int) -> tuple[list[dict], list[d
     return examples[held_out:], examples[:held_out]
 
 
-def train(model: torch.nn.Module, data: tuple[list[dict], list[dict]], **flags: object) -> float:
-    """The validation loss, computed in fp32, of the trained weights; or of the checkpoint, if the flags save one."""
+def train(model: torch.nn.Module, data: tuple[list[dict], list[dict]], **flags: object) -> dict[str, float]:
+    """The validation loss, computed in fp32, of the weights at each place where the flags let one see them."""
+    seen = {}
+
+    class Evaluated(transformers.TrainerCallback):
+        def on_prediction_step(self, *_: object, **__: object) -> None:
+            seen["as evaluated in training"] = copy.deepcopy(model)
+
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": DEVICE == "cpu"}
-        trainer = Trainer(model, TrainingArguments(folder, **quiet | flags), None, *data)
         if flags["max_steps"]:
-            trainer.train()
+            Trainer(model, TrainingArguments(folder, **quiet | flags), None, *data, callbacks=[Evaluated()]).train()
         for checkpoint in Path(folder).glob("checkpoint-*"):
-            model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
-        model.float()
-        return trainer.evaluate()["eval_loss"]
+            seen["the checkpoint"] = type(model).from_pretrained(checkpoint)
+        seen["the best model" if flags.get("load_best_model_at_end") else "the final model"] = model
+        evaluators = {
+            place: transformers.Trainer(each.float(), transformers.TrainingArguments(folder, **quiet))
+            for place, each in seen.items()
+        }
+        return {place: evaluator.evaluate(data[1])["eval_loss"] for place, evaluator in evaluators.items()}
 
 
 def precision(options: argparse.Namespace) -> None:
     text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
     data = blocks(transformers.AutoTokenizer.from_pretrained(options.model)(text)["input_ids"], 128, 64)
-    variants = {
-        "not trained": (torch.float32, {"max_steps": 0}),
-        "fp32, stock": (torch.float32, {}),
-        "bf16, ours": (torch.bfloat16, {}),
-        "bf16, ours, the last checkpoint": (torch.bfloat16, {"save_strategy": "steps", "save_only_model": True}),
-        "bf16, ours with 8 bits": (torch.bfloat16, {"optim_args": "state_bits=8"}),
-        "bf16, stock": (torch.bfloat16, {"optim": "adamw_torch_fused"}),
-    }
-    losses = {}
-    for name, (dtype, flags) in variants.items():
+    best = {"eval_strategy": "steps", "eval_steps": 100, "save_strategy": "steps", "save_steps": 100}
+    variants = [
+        ("not trained", torch.float32, {"max_steps": 0}),
+        ("fp32, stock", torch.float32, {}),
+        ("bf16, ours", torch.bfloat16, {}),
+        ("bf16, ours", torch.bfloat16, best | {"load_best_model_at_end": True}),
+        ("bf16, ours with 8 bits", torch.bfloat16, {"optim_args": "state_bits=8"}),
+        ("bf16, stock", torch.bfloat16, {"optim": "adamw_torch_fused"}),
+    ]
+    losses = []
+    for name, dtype, flags in variants:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
-        losses[name] = train(
-            model, data, **{"max_steps": 100, "learning_rate": 1e-5, "per_device_train_batch_size": 2} | flags
-        )
-    gain = losses["not trained"] - losses["fp32, stock"]
-    rows = [[name, f"{loss:.4f}", f"{(losses['not trained'] - loss) / gain:.0%}"] for name, loss in losses.items()]
-    table(f"{options.model}, 100 steps at 1e-5", ["weights, AdamW", "validation loss", "of fp32's gain"], rows)
+        flags = {"max_steps": 100, "learning_rate": 1e-5, "per_device_train_batch_size": 2} | flags
+        losses += [(name, place, loss) for place, loss in train(model, data, **flags).items()]
+    untrained, in_fp32 = losses[0][2], losses[1][2]
+    rows = [[*names, f"{loss:.4f}", f"{(untrained - loss) / (untrained - in_fp32):.1%}"] for *names, loss in losses]
+    table(f"{options.model}, 100 steps at 1e-5", ["weights, AdamW", "seen", "validation loss", "of fp32's gain"], rows)
 
 
 def muon(options: argparse.Namespace) -> None:
@@ -73,7 +83,8 @@ def muon(options: argparse.Namespace) -> None:
             transformers.set_seed(0)
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
             flags = {"warmup_steps": 0.1, "weight_decay": 0.1, "adam_beta2": 0.95, "per_device_train_batch_size": 16}
-            rows[-1].append(f"{train(model, data, optim=optim, learning_rate=rate, max_steps=steps, **flags):.4f}")
+            [loss] = train(model, data, optim=optim, learning_rate=rate, max_steps=steps, **flags).values()
+            rows[-1].append(f"{loss:.4f}")
     table("Validation loss by peak rate", ["optimizer", "tokens", *rates], rows)
 
 

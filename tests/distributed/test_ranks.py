@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hf_lr_extras.cli import main
+from scripts.sweep.checks import relative_error
 from tests.distributed.launching import error_in_movement, halfway, launch, on_cpu
 from tests.distributed.worker import JOBS
 from tests.helpers import ROOT, pretrain_flags, read_json, saved_weights, write_fasta
@@ -24,7 +25,8 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
     assert one["resume"] == two["resume"] == [True] * 3
     assert [*one["partial"], *two["partial"]] == [(2, pytest.approx(0.8))] * 3
     torch.testing.assert_close(two["blocks"], one["blocks"], rtol=0, atol=0)
-    for job in JOBS.keys() - {"loop", "resume", "partial", "blocks"}:
+    assert max(map(relative_error, two["losses"], one["losses"])) < 2e-5
+    for job in JOBS.keys() - {"losses", "loop", "resume", "partial", "blocks"}:
         engine = "DistributedDataParallel" if job.startswith("ddp") else "DTensor"
         assert two[job]["engine"] == engine != one[job]["engine"]
         assert two[job].get("rates") == one[job].get("rates")

@@ -16,11 +16,13 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
+import hf_lr_extras
 from hf_lr_extras import AdamW, Muon, RAdam, get_scheduler
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer.engines import leave_together
+from scripts.sweep import checks, tiny_models
 from tests.esm.test_model import packed_batch
 from tests.helpers import Stream, examples, make_trainer, random_esm, random_masks, same_weights, tiny_model
 
@@ -62,6 +64,18 @@ def trainer_job(folder, sharded=False, **flags):
         assert (unwrap(trainer.optimizer).process_group is not None) == (ranks > 1)
     engine = DTensor if isinstance(next(model.parameters()), DTensor) else type(trainer.model_wrapped)
     return {"rates": trainer.rates.groups, "weights": [whole(p) for p in model.parameters()], "engine": engine.__name__}
+
+
+def losses_job(folder):
+    """The gradient of four rows, in micro-batches of one: two means over different counts, a sum, and a router loss."""
+    ranks, gradients = PartialState(cpu=True).num_processes, []
+    router = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+    for name, settings in (("BertForPreTraining", {}), ("Wav2Vec2ForCTC", {}), ("Qwen3MoeForCausalLM", router)):
+        model, batch = tiny_models.build(name, **settings)
+        batch = checks.rows_of(batch, [0] * 4) if settings else batch
+        split = {"size": 1, "gradient_accumulation_steps": 2} if ranks > 1 else {"size": 4}
+        gradients.append(checks.one_step(hf_lr_extras, model, batch, **split).gradient)
+    return gradients
 
 
 def loop_job(folder):
@@ -171,6 +185,7 @@ def fully_shard_job(folder, kind=RAdam):
 JOBS = {
     "loop": loop_job,  # First, because a Trainer leaves its last loader in Accelerate's shared state.
     "ddp": trainer_job,
+    "losses": losses_job,
     "sharded": lambda folder: trainer_job(folder, True),
     "ddp muon": lambda folder: trainer_job(folder, optim="muon", optim_args="precision=float32, eps=1e-4"),
     "resume": resume_job,

@@ -99,7 +99,7 @@ def test_by_default_a_run_ends_with_movements_far_below_a_step_of_bf16(tmp_path)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind", [AdamW, RAdam, Muon])
 def test_finishing_rounds_to_a_neighbour_without_bias(kind, dtype, device, monkeypatch):
-    monkeypatch.setattr(rounding, "_CHUNK", 5000)
+    monkeypatch.setattr(rounding, "_CHUNK", {device: 5000})
     torch.manual_seed(0)
     step = torch.finfo(dtype).eps
     start = (1.25 + torch.rand(300, 200, device=device) / 2).to(dtype).t()

@@ -111,7 +111,7 @@ class Plain(torch.nn.Module):
 
 
 MODELS = {
-    "bert": (tiny_model, r"layer\.\d\..*(query|key|value|dense)\.weight"),
+    "bert": (tiny_model, r"(query|key|value|dense)\.weight"),
     "gpt2": (lambda: tiny_model("gpt2"), r"h\.\d\..*c_\w+\.weight"),
     "tied llama": (
         lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)),
@@ -133,7 +133,7 @@ MODELS = {
         lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, image_size=4, patch_size=2)),
         r"layers?\.\d\.(?!layernorm).*\.weight",
     ),
-    "lora": (lora, r"query\.lora_[AB]"),
+    "lora": (lora, r"(query|dense)\.lora_[AB]|lora_embedding_B"),
     "plain": (Plain, r"net\.1\.weight"),
 }
 

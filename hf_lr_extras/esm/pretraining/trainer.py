@@ -67,7 +67,7 @@ class EsmTrainer(TokenBudgetTrainer):
         self._correct += correct
         return loss
 
-    def training_step(self, model: torch.nn.Module, step: Step, *_: Any, **__: Any) -> Tensor:  # type: ignore[override]
+    def training_step(self, model: torch.nn.Module, step: Step, *_: Any, **__: Any) -> Tensor:
         mean_loss = super().training_step(model, step)
         loss = mean_loss.item()
         self._targets += step.targets
@@ -103,6 +103,11 @@ class EsmTrainer(TokenBudgetTrainer):
 
     def is_healthy(self) -> bool:
         return super().is_healthy() and self.current_loss() <= diverged_loss(self.model.config)
+
+    def _split_for_muon(self, optimizer: Any) -> None:
+        """The fast recipe was tuned with the whole head under AdamW."""
+        optimizer.defaults["hidden_matrices"] = optimizer.defaults["hidden_matrices"] or r"\.layer\.\d+\.(?!.*embed)"
+        super()._split_for_muon(optimizer)
 
     def _read_plan(self) -> Plan:
         return self.plan  # The command has made it, from more than the flags.

@@ -5,18 +5,23 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 
+from hf_lr_extras.files import read_json
 from hf_lr_extras.log import logger
+from hf_lr_extras.settings import converted
 from hf_lr_extras.trainer.checkpoints import store
 from hf_lr_extras.trainer.checkpoints.preemption import EXIT_STATUS, Listener
+from hf_lr_extras.trainer.checkpoints.rises import LossWatch
 from hf_lr_extras.trainer.engines import on_any_process
 from hf_lr_extras.trainer.overriding import overriding
 
+_MOST_UNREAD_LOSSES = 500
 _WRITER = re.compile(r"(?:/__|pp_rank_|_state_)(\d+)[_.]")
 """The rank in the name of a file that each process writes for itself."""
 
@@ -28,6 +33,10 @@ class Saver:
         self.last: Path | None = None
         self.last_healthy: Path | None = None
         self._listener, self._saved_at = Listener(), time.monotonic()
+        self.loss_watch = LossWatch()
+        self._unread_losses: dict[int, torch.Tensor] = {}
+        self._summed_before: torch.Tensor | float = 0.0
+        self._noted_step = 0
 
     @property
     def _run_saves(self) -> bool:
@@ -35,6 +44,47 @@ class Saver:
 
     def listening(self) -> AbstractContextManager[None]:
         return self._listener.listening() if self._run_saves else nullcontext()
+
+    def resume(self, folder: Path) -> None:
+        """Go on from a checkpoint, and say so if its loss had risen."""
+        self.note(folder)
+        self._noted_step = read_json(folder / store.TRAINER_STATE)["global_step"]
+        self.loss_watch = converted("loss_watch", LossWatch, store.read_manifest(folder).get("loss_watch", {}))
+        for rise in self.loss_watch.worth_keeping():
+            if rise.checkpoint and (folder.parent / rise.checkpoint).is_dir():
+                logger.warning(
+                    "%s, before %s was saved. To go back to before the rise, resume from %s.",
+                    *(rise, folder, folder.parent / rise.checkpoint),
+                )
+
+    @contextmanager
+    def noting_loss(self, summed_loss: torch.Tensor) -> Iterator[None]:
+        """Surrounds the logging after a step. ``summed_loss`` is the loop's sum, which a log sets back to 0."""
+        step = self.trainer.state.global_step
+        if not self._run_saves or step in (self._noted_step, 0):
+            yield
+            return
+        self._noted_step, self._unread_losses[step] = step, summed_loss - self._summed_before
+        if len(self._unread_losses) >= _MOST_UNREAD_LOSSES:
+            self._read_losses()
+        yield
+        self._summed_before = summed_loss.clone()
+
+    def _read_losses(self) -> None:
+        """Losses wait on the device, so that a step does not wait for its own."""
+        if self._unread_losses:
+            losses = self.trainer.accelerator.reduce(torch.stack([*self._unread_losses.values()]), "mean")
+            self.loss_watch.extend(zip(self._unread_losses, losses.tolist(), strict=True))
+            self._unread_losses = {}
+
+    def _checkpoints_before_rises(self, run_dir: Path) -> list[Path]:
+        self._read_losses()
+        rises = self.loss_watch.worth_keeping()
+        for rise in rises:
+            if rise.checkpoint is None and (good := store.newest_healthy(run_dir, before_step=rise.step - 1)):
+                rise.checkpoint = good.name
+                logger.warning("%s. %s is the last checkpoint before that, and is kept.", rise, good)
+        return [run_dir / rise.checkpoint for rise in rises if rise.checkpoint]
 
     def note(self, folder: Path) -> None:
         """Take ``folder`` as the run's newest checkpoint."""
@@ -46,7 +96,8 @@ class Saver:
     def saving(self, folder: Path) -> Iterator[None]:
         """Surround the stock save. Nothing is deleted or uploaded before every process has written its part."""
         trainer, args = self.trainer, self.trainer.args
-        record = {**trainer.checkpoint_record(), "healthy": trainer.is_healthy()}
+        before_rises = self._checkpoints_before_rises(folder.parent)
+        record = {**trainer.checkpoint_record(), "healthy": trainer.is_healthy(), "loss_watch": asdict(self.loss_watch)}
         if args.should_save:
             store.begin(folder)
         trainer.accelerator.wait_for_everyone()
@@ -64,7 +115,7 @@ class Saver:
                 store.discard(folder)
             raise
         if args.should_save:
-            store.rotate(folder, args.save_total_limit, trainer.state.best_model_checkpoint)
+            store.rotate(folder, args.save_total_limit, trainer.state.best_model_checkpoint, before_rises)
         trainer.accelerator.wait_for_everyone()
         self.note(folder)
 

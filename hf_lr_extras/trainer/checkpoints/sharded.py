@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hf_lr_extras.optim.groups import plain_name
+
 FOLDER = "optimizer_0"
 
 
@@ -14,7 +16,7 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path) -> None
     """Read what was saved. Accelerate asks for what this optimizer would save, which another one's state lacks."""
     from torch.distributed import checkpoint, tensor
 
-    params = {_as_saved(name): param for name, param in model.named_parameters()}
+    params = {plain_name(name): param for name, param in model.named_parameters()}
     metadata = checkpoint.FileSystemReader(folder / FOLDER).read_metadata()
     flat: dict[str, Any] = dict.fromkeys(metadata.state_dict_metadata)
     for key, saved in metadata.state_dict_metadata.items():
@@ -38,7 +40,3 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path) -> None
         elif name != "params" and not inner:
             groups[owner][name] = value
     optimizer.load_state_dict({"state": states, "param_groups": groups})
-
-
-def _as_saved(name: str) -> str:
-    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")

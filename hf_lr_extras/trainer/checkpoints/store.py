@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
@@ -133,6 +133,11 @@ def newest_first(run_dir: Path) -> list[Path]:
     return sorted(filter(Path.is_dir, named), key=lambda folder: (-step_of(folder), folder.name))
 
 
+def newest_healthy(run_dir: Path, before_step: int) -> Path | None:
+    earlier = (folder for folder in newest_first(run_dir) if step_of(folder) < before_step)
+    return next((folder for folder in earlier if not defect(folder, read_all=False) and not diverged(folder)), None)
+
+
 def begin(folder: Path) -> None:
     """Start an empty, marked folder. A whole checkpoint of the same name is kept aside until ``rotate``."""
     if defect(folder, read_all=False) is None:
@@ -179,10 +184,11 @@ def discard(folder: Path) -> None:
         shutil.rmtree(folder.rename(trash), ignore_errors=True)
 
 
-def rotate(newest: Path, limit: int | None, best: str | None) -> None:
+def rotate(newest: Path, limit: int | None, best: str | None, before_rises: Sequence[Path] = ()) -> None:
     """Clear away interrupted saves, and keep ``limit`` checkpoints.
 
-    The whole ``newest``, the best and the newest healthy one stay, even where that is more than the limit.
+    The whole ``newest``, the best and the newest healthy one stay, even where that is more than the limit. So does
+    the first of ``before_rises``; the others stay if that makes no more than one checkpoint over the limit.
     """
     run_dir = newest.parent
     for trash in run_dir.glob(f"{_TRASH}*checkpoint-*"):
@@ -197,6 +203,9 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     kept = {newest, *(folder for folder in others if best and folder.resolve() == Path(best).resolve())}
     if diverged(newest):
         kept.add(next((folder for folder in usable if damage(folder) is None), newest))
+    for number, folder in enumerate(folder for folder in before_rises if folder in others):
+        if number == 0 or len(kept) <= (limit or 0):
+            kept.add(folder)
 
     replaced = newest.with_name(_SET_ASIDE + newest.name)
     if replaced not in kept:
