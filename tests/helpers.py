@@ -20,6 +20,7 @@ SCHEDULES = {
     "warmup_linear": {"warmup_steps": 3, "decay_step": 2},
     "linear_ramp_to_constant": {"warmup_steps": 4},
     "linear_ramp_to_cosine": {"warmup_steps": "25%"},
+    "wsd": {"warmup_steps": 2, "decay_steps": "50%", "shape": "sqrt", "min_lr": 1e-4},
     "piecewise_constant": {"boundaries": [3, 8], "values": [1e-2, 5e-3, 1e-3]},
     "tanh_restarts": {"cycle_steps": 3, "cycle_growth": 1.5, "cycle_decay": 0.8},
     "sequence": {

@@ -5,12 +5,13 @@ from bisect import bisect_right
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from hf_lr_extras.schedules.base import FROM_RUN, Rate, Schedule
 from hf_lr_extras.schedules.lengths import Length, Run, Span
 from hf_lr_extras.schedules.registry import register_schedule
-from hf_lr_extras.settings import InputError, Number
+from hf_lr_extras.schedules.shapes import DECAY_SHAPES
+from hf_lr_extras.settings import InputError, Number, unknown
 
 
 class FromInitialRate(Schedule):
@@ -63,7 +64,7 @@ class Cosine(Schedule):
 
     def height(self, done: float) -> float:
         """From 1 down to 0, as the share of the decay that is done goes from 0 to 1."""
-        return (1 + math.cos(math.pi * done)) / 2
+        return DECAY_SHAPES["cosine"](done)
 
     def after_warmup(self, step: int) -> float:
         if step >= self.total_steps:
@@ -87,7 +88,7 @@ class WarmupLinear(WarmupCosine):
     """A warm-up from ``warmup_factor``, a straight line down to ``F`` at ``T``, then ``F``."""
 
     def height(self, done: float) -> float:
-        return 1 - done
+        return DECAY_SHAPES["linear"](done)
 
 
 @register_schedule("esm2")
@@ -135,6 +136,57 @@ class Esm2(FromInitialRate):
 
     def rate_after(self, steps: int) -> float:
         return self.peak_lr if steps == self.decay_start else self(steps)
+
+
+@register_schedule("wsd")
+class WarmupStableDecay(Schedule):
+    """``P t/W``, then ``P``, a decay to ``F`` in the given ``shape`` over the last ``decay_steps`` before ``T``."""
+
+    min_lr: Rate = 0.0
+    decay_steps: Length = FROM_RUN
+    shape: str = "linear"
+    total_steps: Length = FROM_RUN
+
+    @field_validator("shape")
+    @classmethod
+    def _check_shape(cls, shape: str) -> str:
+        if shape not in DECAY_SHAPES:
+            raise unknown("shape", shape, DECAY_SHAPES)
+        return shape
+
+    @model_validator(mode="after")
+    def _check_decay_fits(self) -> Self:
+        warmup, decay, total = self.warmup_steps, self.decay_steps, self.total_steps
+        # Two shares that add up to the whole run may overlap by one step, since each is rounded up.
+        if all(isinstance(steps, int) for steps in (warmup, decay, total)) and warmup + decay > total + 1:
+            raise InputError(f"warmup_steps ({warmup}) and decay_steps ({decay}) do not fit in total_steps ({total})")
+        return self
+
+    def defaults(self, given: dict[str, Any], run: Run) -> dict[str, Any]:
+        filled = super().defaults(given, run) | given
+        total = filled["total_steps"]
+        return {"decay_steps": max(min(math.ceil(total / 5), total - filled["warmup_steps"]), 0)} | filled
+
+    def with_default_warmup(self, length: int | Span, run: Run) -> Self:
+        steps, total = run.to_steps(length, "warmup_steps"), self.total_steps or run.horizon
+        if total and self.decay_steps:  # The default warm-up gives way to a decay that the user chose.
+            steps = min(steps, run.to_steps(total, "total_steps") - run.to_steps(self.decay_steps, "decay_steps"))
+        return super().with_default_warmup(max(steps, 0), run)
+
+    def _decay_start(self) -> int:
+        return max(self.total_steps - self.decay_steps, self.warmup_steps)
+
+    def after_warmup(self, step: int) -> float:
+        start = self._decay_start()
+        if step >= self.total_steps:
+            return self.min_lr
+        if step <= start:
+            return self.peak_lr
+        left = DECAY_SHAPES[self.shape]((step - start) / (self.total_steps - start))
+        return self.min_lr + (self.peak_lr - self.min_lr) * left
+
+    def stages(self) -> list[tuple[int, str]]:
+        return [(self.warmup_steps, "hold"), (self._decay_start(), "decay"), (self.total_steps, "floor")]
 
 
 @register_schedule("piecewise_constant")

@@ -79,7 +79,8 @@ class Sequence(Schedule):
     def with_default_warmup(self, length: int | Span, run: Run) -> Self:
         first = self.phases[0]
         steps = min(run.to_steps(each, "length") for each in (length, first.length) if each is not None)
-        return self._starting_with(first.schedule.with_default_warmup(steps, run))
+        phase_steps = run.to_steps(first.length, "length") if first.length else None
+        return self._starting_with(first.schedule.with_default_warmup(steps, replace(run, phase_steps=phase_steps)))
 
     def with_warmups_of(self, resolved: Any) -> Self:
         pairs = zip(self.phases, resolved.phases, strict=True)

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,11 +47,29 @@ def test_reference_rates(case):
         ("warmup_linear", {"warmup_steps": "7%"}, {5: 6 / 7, 6: 1, 100: 0}),
         ("warmup_linear", {"warmup_steps": "2500 tokens", "total_steps": "1_3"}, {0: 1 / 3, 8: 0.5, 13: 0}),
         ("warmup_cosine", {"warmup_steps": 400}, {99: 0.25}),
+        ("wsd", {"warmup_steps": 4}, {0: 0, 1: 0.25, 4: 1, 80: 1, 85: 0.75, 99: 0.05, 100: 0, 200: 0}),
+        ("wsd", {"warmup_steps": 90}, {45: 0.5, 90: 1, 95: 0.5}),
+        ("wsd", {"warmup_steps": "49.5%", "decay_steps": "50.5%"}, {50: 1, 75: 0.5}),
+        ("wsd", {"total_steps": 50, "shape": "sqrt", "min_lr": 0.5}, {40: 1, 49: 1 - 0.9**0.5 / 2, 50: 0.5}),
     ],
 )
 def test_values_from_the_formulas(name, settings, rates):
     schedule = curve(name, 100, **settings)
     assert {step: schedule(step) for step in rates} == pytest.approx(rates, rel=1e-12)
+
+
+@pytest.mark.parametrize(("shape", "stock_shape"), [("linear", "linear"), ("sqrt", "1-sqrt"), ("cosine", "cosine")])
+def test_wsd_decays_as_the_schedule_of_transformers_does(shape, stock_shape):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    stock = transformers.get_wsd_schedule(optimizer, 0, 30, 100, decay_type=stock_shape, min_lr_ratio=0.1)
+    ours = curve("wsd", 100, decay_steps="30%", shape=shape, min_lr=0.1)
+    assert list(map(ours, range(110))) == pytest.approx(list(map(stock.lr_lambdas[0], range(110))), rel=1e-12)
+
+
+@pytest.mark.parametrize(("decay_steps", "warmup"), [(None, 10), ("95%", 5), ("100%", 0)])
+def test_a_default_warmup_leaves_room_for_the_decay_of_wsd(decay_steps, warmup):
+    schedule = make_schedule("wsd", decay_steps=decay_steps).resolve_continuing(Run(1.0, 100), default_warmup=10)
+    assert schedule.warmup_steps == warmup
 
 
 @pytest.mark.parametrize(
@@ -118,6 +137,8 @@ def test_a_phase_after_a_whole_cycle_starts_from_its_trough():
         ("esm2", {"warmup_steps": -1}, "warmup_steps: -1 is not a length"),
         ("esm2", {"last_epoch": 5}, "last_epoch must be -1"),
         ("warmup_cosine", {"decay_step": 0}, "decay_step"),
+        ("wsd", {"shape": "sqr"}, "Did you mean 'sqrt'"),
+        ("wsd", {"warmup_steps": 30, "decay_steps": "80%"}, r"decay_steps \(80\) do not fit in total_steps"),
         ("tanh_restarts", {}, "cycle_steps is required"),
         ("tanh_restarts", {"cycle_steps": 5, "lb": 5}, "lb"),
         ("piecewise_constant", {"boundaries": [5, "5%"], "values": [1, 2, 3]}, "rise strictly"),
@@ -155,6 +176,7 @@ def simple(draw, longest=10**12):
         "warmup_linear": falling,
         "linear_ramp_to_constant": {},
         "linear_ramp_to_cosine": falling,
+        "wsd": {**falling, "decay_steps": total - decay, "shape": draw(st.sampled_from(["linear", "sqrt", "cosine"]))},
         "piecewise_constant": {"boundaries": boundaries, "values": [peak, *(peak * draw(share) for _ in boundaries)]},
         "tanh_restarts": {
             "min_lr": floor,
