@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field
 from torch import Tensor
 from torch.optim import Optimizer
@@ -29,7 +28,7 @@ class Scheduler(LambdaLR):
 
     def __init__(self, optimizer: Optimizer, curves: Sequence[Callable[[int], float]], scales: Sequence[float]) -> None:
         self.curves, self.scales = list(curves), [float(scale) for scale in scales]
-        self._told_of_ranks = False
+        self._told_of_ranks, self._has_new_update, self._repeats_left = False, False, 0
         self._gave_way_at: int | None = None
         super().__init__(optimizer, self.curves)
         # An optimizer's state holds the old rates too, and may be loaded before or after ours.
@@ -40,11 +39,19 @@ class Scheduler(LambdaLR):
         unwrap(optimizer).register_load_state_dict_pre_hook(lambda *_: (method := before()) and method())
         unwrap(optimizer).register_load_state_dict_post_hook(lambda _: (method := after()) and method())
 
+    def count_updates_only(self) -> None:
+        """Ignore the extra steps that ``accelerator.prepare`` causes: after each update, one for each further rank."""
+        note_update = weakref.WeakMethod(self._note_update)
+        unwrap(self.optimizer).register_step_post_hook(lambda *_: (method := note_update()) and method())
+
+    def _note_update(self) -> None:
+        self._has_new_update, self._repeats_left = True, 0
+
     def step(self, epoch: int | None = None) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized() and _repeated_by_accelerate():
+        if self._repeats_left and epoch is None:
             if not self._told_of_ranks:
                 logger.info("Our schedules take one step for each update: do not multiply their lengths by the ranks.")
-            self._told_of_ranks = True
+            self._told_of_ranks, self._repeats_left = True, self._repeats_left - 1
             return
         self._displaced: list[float] | None = None
         super().step(epoch)
@@ -68,6 +75,8 @@ class Scheduler(LambdaLR):
     def get_lr(self) -> list[float | Tensor]:
         if len(self.curves) != len(self.optimizer.param_groups):
             raise InputError("a parameter group was added after the scheduler was built; build a new scheduler")
+        if self._has_new_update:  # Every way to advance comes here, a combinator's handing over too.
+            self._has_new_update, self._repeats_left = False, _ranks_of_accelerate() - 1
         rates: list[float | Tensor] = []
         previous, rate = None, 0.0
         for curve, scale in zip(self.curves, self.scales, strict=True):
@@ -121,12 +130,9 @@ class Scheduler(LambdaLR):
         return self.curves[0]._repr_svg_() if isinstance(self.curves[0], Schedule) else None
 
 
-def _repeated_by_accelerate() -> bool:
-    """A prepared scheduler is stepped in a loop, once for each rank. This tells the rounds after the first."""
-    caller: Any = sys._getframe(2)
-    while caller.f_globals.get("__name__") == "torch.optim.lr_scheduler":  # A combinator.
-        caller = caller.f_back
-    return caller.f_globals.get("__name__") == "accelerate.scheduler" and caller.f_locals.get("_", 0) > 0
+def _ranks_of_accelerate() -> int:
+    state = sys.modules.get("accelerate.state")  # A program that uses Accelerate has imported it.
+    return state.PartialState().num_processes if state and state.is_initialized() else 1
 
 
 def unwrap(optimizer: Any) -> Any:
@@ -179,4 +185,6 @@ def get_scheduler(
     schedule = SCHEDULES[name].parse(settings, name)
     if num_warmup_steps is not None:
         schedule = schedule.with_warmup(parse_warmup_flag(num_warmup_steps), run)
-    return Scheduler(optimizer, [schedule.resolve(run)] * len(ratios), ratios)
+    scheduler = Scheduler(optimizer, [schedule.resolve(run)] * len(ratios), ratios)
+    scheduler.count_updates_only()
+    return scheduler

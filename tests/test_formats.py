@@ -1,9 +1,6 @@
-"""Files that released versions saved. The ``save`` functions wrote them once; they must never be written again."""
+"""Files that released versions saved. They must never be written again."""
 
-import contextlib
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +9,11 @@ from packaging.version import Version
 from safetensors.torch import load_file
 
 from hf_lr_extras.cli import main
-from hf_lr_extras.esm.data.corpus import Corpus, prepare
+from hf_lr_extras.esm.data.corpus import Corpus
 from hf_lr_extras.esm.data.order import Mixture
-from hf_lr_extras.esm.data.sources import Source
 from hf_lr_extras.esm.data.split import split
-from hf_lr_extras.esm.pretraining import folder
 from hf_lr_extras.esm.pretraining.batches import Packer, TrainingSteps
+from hf_lr_extras.plan import record
 from hf_lr_extras.plan.stages import Stage, Stages
 from hf_lr_extras.scheduler import unwrap
 from tests.helpers import (
@@ -51,18 +47,6 @@ def fifth_step(corpus):
     return {"data": proteins.digest()}, [batch.packed.input_ids.tolist(), batch.labels.tolist()]
 
 
-def save(target, scratch):
-    for optim in ("radam", "radam_8bit"):
-        trainer_for(scratch / optim, optim, save_strategy="steps", save_steps=7).train()
-        shutil.copytree(scratch / optim / "checkpoint-7", target / optim)
-    write_fasta(scratch / "a.fasta", 10)
-    corpus = prepare(Source((scratch / "a.fasta",)), scratch)
-    shutil.copy(corpus.path, target / "corpus.arrow")
-    identity, step = fifth_step(corpus)
-    folder.claim(target, identity)
-    (target / "step.json").write_text(json.dumps(step))
-
-
 @pytest.mark.parametrize("optim", ["radam", "radam_8bit"])
 def test_a_checkpoint_opens_whole_and_continues(tmp_path, optim):
     trainer, seen = trainer_for(tmp_path, optim), {}
@@ -85,9 +69,7 @@ def test_a_corpus_opens_and_gives_its_run_the_same_steps(tmp_path):
     assert [corpus.sequence(index).tobytes().decode() for index in range(10)] == write_fasta(tmp_path / "a", 10)
     identity, step = fifth_step(corpus)
     assert step == read_json(SAVED, "step.json")
-    shutil.copy(SAVED / folder.RUN, tmp_path)
-    Path(tmp_path, "config.json").touch()
-    folder.check_same_run(tmp_path, identity)
+    assert record.read_saved(SAVED)["data"] == identity["data"]
 
 
 def test_a_later_version_is_refused(tmp_path):
@@ -130,24 +112,6 @@ def muon_with_masks(output, **flags):
 
 def cool_a_fast_run(output):
     main(["pretrain", "--resume_from_checkpoint=out/checkpoint-2", "--cooldown=3", "--tokens_per_step=200", output])
-
-
-def save_version_2(target, scratch):
-    trainer = muon_with_masks(scratch / "muon", save_strategy="steps", save_steps=7)
-    trainer.train()
-    shutil.copytree(scratch / "muon/checkpoint-7", target / "muon")
-    shutil.copy(scratch / "muon/checkpoint-10/model.safetensors", target / "muon_final.safetensors")
-
-    (target / "pretraining").mkdir()
-    with contextlib.chdir(target / "pretraining"):
-        write_fasta(Path("proteins.fasta"), 20)
-        Path("shape.json").write_text('{"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}')
-        flags = {"recipe": "fast", "model_size": "shape.json", "optim_args": "precision=float32", "save_steps": 2}
-        main(["pretrain", *pretrain_flags("proteins.fasta", "out", max_steps=4, **flags)])
-        cool_a_fast_run(f"--output_dir={scratch}/cooled")
-        shutil.copy(scratch / "cooled/model.safetensors", "final.safetensors")
-        for path in set(Path("out").iterdir()) - {Path("out/checkpoint-2"), Path("out/run.json")}:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def test_a_checkpoint_of_version_2_ends_as_it_would_have(tmp_path):

@@ -11,15 +11,19 @@ from typing import Any, NamedTuple
 
 from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.optim.registry import OPTIMIZERS
-from hf_lr_extras.plan import advice
+from hf_lr_extras.plan import advice, inheritance, stock
+from hf_lr_extras.plan.continuation import going_on
 from hf_lr_extras.plan.cooldown import Cooldown
 from hf_lr_extras.plan.flags import Flags
 from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.plan.record import Record
+from hf_lr_extras.plan.timeline import check_length
 from hf_lr_extras.schedules import SCHEDULES
 from hf_lr_extras.schedules.plot import Curve, Scaled
 from hf_lr_extras.schedules.spellings import SPELLINGS
 from hf_lr_extras.settings import InputError, number, overridden, read_mapping, unknown
-from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.trainer.checkpoints import choice, store
+from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 
 FLAGS = (*Flags.model_fields, "steps_per_epoch", "model_size", "recipe")
 _SEQUENCE_FILE = re.compile(r"\.(fasta|faa?|fas|a[23]m)\b", re.IGNORECASE)
@@ -27,7 +31,7 @@ _SEQUENCE_FILE = re.compile(r"\.(fasta|faa?|fas|a[23]m)\b", re.IGNORECASE)
 
 class SavedFlags(NamedTuple):
     flags: dict[str, Any]
-    manifest: dict[str, Any] | None = None
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass
@@ -44,10 +48,8 @@ class Drawing:
 def read_saved_flags(path: str) -> SavedFlags:
     """A config file, an ``optimizer_config`` file, a checkpoint, or an output folder for its newest checkpoint."""
     if Path(path).is_dir():
-        if folder := store.newest_with_manifest(Path(path)):
-            manifest = store.earlier_run(folder)
-            return SavedFlags(manifest["flags"], manifest)
-        raise InputError(f"{path} holds no checkpoint saved by hf-lr-extras; for a stock one, give its flags")
+        is_checkpoint = not store.newest_first(Path(path)) and (Path(path) / store.TRAINER_STATE).exists()
+        return SavedFlags({}, choice.choose(Path(path) if is_checkpoint else True, Path(path), choice.FOR_READING))
     flags = read_mapping(path)
     if flags.keys() & OPTIMIZERS.keys():
         return SavedFlags({"optimizer_config": flags})
@@ -73,7 +75,7 @@ def _for_pretraining(flags: dict[str, Any]) -> bool:
 
 
 def _unused(flags: dict[str, Any]) -> list[str]:
-    """The flags that do not bear on the rate. Those that were meant to are errors."""
+    """The flags that do not bear on the rate. A flag that looks like a misspelt one of the rate is an error."""
     unused = sorted(flags.keys() - set(FLAGS))
     settings = {name for kind in SCHEDULES.values() for name in kind.model_fields}.union(*SPELLINGS.values())
     for name in unused:
@@ -84,36 +86,48 @@ def _unused(flags: dict[str, Any]) -> list[str]:
     return unused
 
 
+def _plan(saved: SavedFlags, typed: dict[str, Any], pretraining: bool) -> Plan:
+    flags = overridden(saved.flags, typed, recipes.ALTERNATIVES if pretraining else ())
+    per_epoch = flags.pop("steps_per_epoch", None)
+    if str(flags.get("max_steps")) == "-1":
+        del flags["max_steps"]
+    if saved.checkpoint:
+        plan = Plan.of(inheritance.inherit(saved.checkpoint.record, flags))
+    else:
+        plan = recipes.checked_plan(recipes.new_record(flags)) if pretraining else Plan.of(Record(flags, {}))
+    if per_epoch:
+        per_epoch = number(per_epoch)
+        plan = plan.noting(steps_per_epoch=Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch)
+    if plan.flags.cooldown is not None and not saved.checkpoint:
+        raise InputError("cooldown starts from a checkpoint; give one as the first argument")
+    plan = going_on(plan, saved.checkpoint.progress() if saved.checkpoint else None)
+    if plan.timeline.needs_speed:
+        raise InputError("max_steps is a time, which only a run can turn into steps; give steps or tokens to preview")
+    if plan.steps is None and ("num_train_epochs" in flags or "max_steps" in flags):
+        raise InputError("a length in epochs needs --steps_per_epoch, since preview reads no data")
+    check_length(plan.steps)
+    return plan
+
+
 def drawing(
     saved: SavedFlags, typed: dict[str, Any], label: str | None = None, defaults_of: str | None = None
 ) -> Drawing:
-    flags, manifest = saved.flags | typed, saved.manifest or {}
+    flags = saved.flags | typed
     unused, pretraining = _unused(flags), defaults_of == "pretrain" if defaults_of else _for_pretraining(flags)
-    # A checkpoint's max_steps is only how long that run came to be. For the Trainer, a given one beats epochs.
-    if pretraining or manifest:
-        flags = overridden(saved.flags, typed, recipes.ALTERNATIVES)
-    defaults, begun = manifest.get("defaults", {}), manifest.get("cooldown") and Cooldown(**manifest["cooldown"])
-    if begun and "stages" in defaults:  # The curve that it left knew nothing of its stage.
-        defaults = defaults | {"stages": [each for each in defaults["stages"] if each["first_step"] < begun.first_step]}
-    plan = (recipes.plan_pretraining if pretraining else Plan.read)(flags, defaults)
-    per_epoch = flags.get("steps_per_epoch") and number(flags["steps_per_epoch"])
-    plan = plan.sized(Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch, manifest)
-    if plan.flags.cooldown is not None and not manifest:
-        raise InputError("cooldown starts from a checkpoint; give one as the first argument")
-    if plan.needs_speed:
-        raise InputError("max_steps is a time, which only a run can turn into steps; give steps or tokens to preview")
-    if plan.run.steps is None and "num_train_epochs" in flags:
-        raise InputError("num_train_epochs needs --steps_per_epoch, since preview reads no data")
-    plan.check_length()
+    whole = plan = _plan(saved, typed, pretraining)
+    cooldowns: list[Cooldown] = []
+    while plan.record.cooldown and plan.record.before_cooldown:  # Each cooldown is drawn onto the curve that it left.
+        cooldowns.insert(0, plan.record.cooldown)
+        plan = Plan.of(plan.record.before_cooldown)
 
     name, notes = " ".join(filter(None, [label, plan.flags.lr_scheduler_type])), []
     curve: Curve = plan.curve() if plan.schedule else _stock_curve(plan)
     title = " ".join(filter(None, [label, str(curve)])) if plan.schedule else name
     last_stage_start, _ = plan.outline()[-1]
-    steps = plan.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
+    steps = whole.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
     if plan.run.steps is None:
         notes.append(f"No --max_steps is given, so {steps:,} steps are drawn.")
-    if unused and not manifest:  # Such flags may be those of any program.
+    if unused and not saved.checkpoint:  # Such flags may be those of any program.
         owner, other = ("hf-lr-extras pretrain", "trainer") if pretraining else ("TrainingArguments", "pretrain")
         notes.append(f"Not used for the curve: {', '.join(unused)}.")
         notes.append(f"Flags that are not given have the defaults of {owner}; otherwise, add --defaults {other}.")
@@ -123,15 +137,15 @@ def drawing(
     curves: dict[str, Curve] = {name: curve}
     for rule, own in zip(plan.rules, plan.rule_curves(), strict=True):
         curves[f"{name} for {rule.pattern}"] = own or Scaled(curve, _constant(rule.multiplier))
-    curves, outline = {label: plan.on_clock(each) for label, each in curves.items()}, plan.outline()
-    for cooldown in [begun, plan.cooldown] if plan.cooldown not in (None, begun) else [plan.cooldown]:
-        if cooldown:
-            curves = {label: partial(_cooled, each, cooldown) for label, each in curves.items()}
-            outline = [*(stage for stage in outline if stage[0] < cooldown.position), (cooldown.position, "cooldown")]
+    curves, outline = {label: plan.by_update(each) for label, each in curves.items()}, plan.outline()
+    for cooldown in cooldowns:
+        curves = {label: partial(_cooled, each, cooldown) for label, each in curves.items()}
+        outline = [*(stage for stage in outline if stage[0] < cooldown.position), (cooldown.position, "cooldown")]
     curve, (kind, settings, _) = curves[name], plan.optimizer
     if kind and (share := kind.own_warmup):
         curves[f"{name} x {kind.own_warmup_label}"] = Scaled(curve, lambda step: share(settings, step + 1))
-    return Drawing(title, steps, curves, outline, manifest.get("position"), notes + advice.cautions(plan, steps))
+    position = saved.checkpoint.progress().position if saved.checkpoint else None
+    return Drawing(title, steps, curves, outline, position, notes + advice.cautions(whole, steps))
 
 
 def _cooled(curve: Curve, cooldown: Cooldown, position: int) -> float:
@@ -152,9 +166,9 @@ def _stock_curve(plan: Plan) -> Curve:
     import torch
     import transformers
 
-    optimizer, warmup = torch.optim.SGD([torch.zeros(1)], lr=plan.run.peak_lr), plan.stock_warmup()
-    with plan.building_stock_schedule():
+    optimizer, warmup = torch.optim.SGD([torch.zeros(1)], lr=plan.run.peak_lr), stock.warmup_steps(plan.flags, plan.run)
+    with stock.explaining_errors(plan.flags):
         scheduler = transformers.get_scheduler(
-            name, optimizer, warmup, plan.run.steps, plan.stock_settings(in_steps=True)
+            name, optimizer, warmup, plan.run.steps, stock.settings(plan.flags, plan.run)
         )
     return Scaled(scheduler.lr_lambdas[0], _constant(plan.run.peak_lr))

@@ -33,7 +33,7 @@ class CommandLine(NamedTuple):
 def read_command_line(argv: list[str], lists: Collection[str] = ()) -> CommandLine:
     """Every flag as text, whatever its name, and run the plug-ins. A flag without a value is ``True``.
 
-    Those in ``lists`` gather their values, also when they are repeated. Of any other, the last one counts.
+    A flag in ``lists`` gathers all its values, also when it is repeated. For any other flag, the last value counts.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("sources", nargs="*")
@@ -75,16 +75,19 @@ def training_flags(argv: list[str], alternatives: Any = ()) -> dict[str, Any]:
     sources, typed = read_command_line(argv, lists)
     if len(sources) > 1:
         raise InputError(f"give one config file, not {' and '.join(sources)}")
-    return overridden(read_mapping(sources[0]) if sources else {}, typed, alternatives)
+    flags = overridden(read_mapping(sources[0]) if sources else {}, typed, alternatives)
+    if str(flags.get("max_steps")) == "-1":  # That is how transformers says "none".
+        del flags["max_steps"]
+    return {name.removeprefix("no_"): False if name.startswith("no_") else value for name, value in flags.items()}
 
 
 def build_arguments(kind: Any, flags: dict[str, Any]) -> Any:
     """An instance of the arguments class ``kind``, which converts the values itself."""
-    types, given = kind.field_types(), {}
+    from hf_lr_extras.trainer.fields import field_types
+
+    types, given = field_types(kind), {}
     for name, value in flags.items():
-        if name.startswith("no_") and types.get(name[3:]) == {bool}:
-            name, value = name[3:], False
-        elif name not in types:
+        if name not in types:
             raise unknown("flag", name, types)
         elif value is True and bool not in types[name] and name != "resume_from_checkpoint" and name != "fsdp":
             raise InputError(f"--{name} needs a value")

@@ -1,17 +1,14 @@
 """``hf-lr-extras pretrain``."""
 
 import time
-from pathlib import Path
-from typing import Any
 
 from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
-from hf_lr_extras.esm.pretraining import presets, recipes
-from hf_lr_extras.files import read_json
-from hf_lr_extras.plan.plan import parse_length_flag
-from hf_lr_extras.settings import InputError, overridden, present
-from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.esm.pretraining import recipes
+from hf_lr_extras.esm.pretraining.command import Command
+from hf_lr_extras.plan.inheritance import NEVER_INHERITED
 
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
+When a run goes on, from its folder or from a checkpoint, every flag that you leave out is the run's own.
 A YAML or JSON file of flags may come first. --help_all lists the other flags of TrainingArguments that apply.
 
 example:
@@ -33,7 +30,7 @@ _SECTIONS = {
     ),
     "optimizer and schedule": (
         *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "optim_args"),
-        *("weight_decay", "mlm_probability", "cooldown", "plugin"),
+        *("weight_decay", "mlm_probability", "cooldown", "cooldown_shape", "plugin"),
     ),
     "memory and speed": ("tokens_per_batch", "bf16", "torch_compile", "gradient_checkpointing"),
     "an assay to follow": ("wild_type", "mutations", "offset"),
@@ -43,54 +40,23 @@ _SECTIONS = {
 
 def main(argv: list[str]) -> None:
     started = time.monotonic()
-    flags = training_flags(argv, recipes.ALTERNATIVES)
+    flags = training_flags(argv, (*recipes.ALTERNATIVES, ("cooldown", "max_steps", "num_train_epochs")))
     if flags.keys() & {"help", "help_all"}:
         return _print_help("help_all" in flags)
-    if "cooldown" in flags:
-        flags = _over_the_checkpoints_flags(flags)
-    recipes.plan_pretraining(flags)  # Most mistakes show here, seconds before torch is imported.
+    command = Command.read(flags)
+    recipes.checked_plan(command.record)  # Most mistakes show here, seconds before torch is imported.
 
     import transformers
 
     from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
     from hf_lr_extras.esm.pretraining.run import pretrain
-    from hf_lr_extras.trainer.engines import leave_together
+    from hf_lr_extras.trainer.launch import leave_together
 
     transformers.logging.disable_progress_bar()  # Those of loading and saving; the run keeps its own.
-    pretrain(build_arguments(PretrainArguments, flags), started)
+    for_this_command = {name: flags[name] for name in NEVER_INHERITED if name in flags}
+    for_this_command |= {"output_dir": str(command.output), "run_defaults": command.record.defaults}
+    pretrain(command, build_arguments(PretrainArguments, command.record.typed | for_this_command), started)
     leave_together()
-
-
-def _over_the_checkpoints_flags(typed: dict[str, Any]) -> dict[str, Any]:
-    """In a cooldown, the flags that are not typed are those of the run that it starts from."""
-    named = Path(str(typed.get("resume_from_checkpoint")))
-    is_named = str(named).lower() not in ("none", "true", "false")
-    beside_it = f"{named.resolve().parent}-cooled-{named.name.rpartition('-')[2]}"
-    typed = {"output_dir": beside_it if is_named else "trainer_output"} | typed
-    output = Path(typed["output_dir"])
-    checkpoint = store.newest_with_manifest(output)
-    if checkpoint is None and is_named:
-        if store.newest_with_manifest(named) != named:
-            raise InputError(f"resume_from_checkpoint: {named} is not a whole checkpoint, like out/checkpoint-500")
-        checkpoint = named
-    if checkpoint is None:
-        raise InputError(
-            "--cooldown starts from a checkpoint: give --resume_from_checkpoint, or the run's --output_dir"
-        )
-    manifest = store.read_manifest(checkpoint)
-    begun, length = manifest.get("cooldown"), str(parse_length_flag("cooldown", typed["cooldown"]))
-    if begun and begun["typed"] != length and is_named and checkpoint.resolve() != named.resolve():
-        raise InputError(
-            f"{output} holds a cooldown of {begun['typed']}. For one of {length}, give another --output_dir"
-        )
-    if (saved := manifest.get("command")) is None:  # Version 1 has only these.
-        identity = read_json(checkpoint.parent / "run.json")
-        saved = {name: value for name, value in manifest["flags"].items() if name != "steps_per_epoch"}
-        saved |= {name: identity.get(name) for name in ("seed", "data_seed", "max_length")}
-        saved["model_size" if identity.get("model") in presets.PRESETS else "model_name_or_path"] = identity.get(
-            "model"
-        )
-    return overridden(present(saved), typed, recipes.ALTERNATIVES)
 
 
 def _print_help(everything: bool) -> None:

@@ -1,1 +1,1 @@
-"""Typed flags, defaults and the size of the data, resolved into one frozen plan. Nothing here imports torch."""
+"""What a run is (its record), and the optimizer, schedule and length that follow from that (its plan). No torch."""

@@ -1,11 +1,12 @@
 """What a user should hear about a plan before a run."""
 
-from hf_lr_extras.plan.plan import STOCK_WITHOUT_WARMUP, Plan
+from hf_lr_extras.plan import stock
+from hf_lr_extras.plan.plan import Plan
 
 
 def cautions(plan: Plan, steps: int) -> list[str]:
     """The ways in which a run of ``steps`` updates is too short for its schedule or its optimizer."""
-    found, outline = [], [] if plan.cooldown else plan.outline()
+    found, outline = [], [] if plan.record.cooldown else plan.outline()
     reached = [label for start, label in outline if start < steps]
     ahead = outline[len(reached) :]
     if ahead and reached and reached[-1].endswith("warm-up"):
@@ -14,7 +15,11 @@ def cautions(plan: Plan, steps: int) -> list[str]:
         start, label = next(((start, label) for start, label in missed if label.endswith("decay")), missed[0])
         found.append(f"The run ends at step {steps:,} and never reaches its {label}, which starts at step {start:,}.")
 
-    if plan.flags.lr_scheduler_type in STOCK_WITHOUT_WARMUP and plan.typed.get("warmup_steps") and not plan.cooldown:
+    if (
+        plan.flags.lr_scheduler_type in stock.WITHOUT_WARMUP
+        and "warmup_steps" in plan.typed
+        and plan.flags.warmup_steps
+    ):
         found.append(f"{plan.flags.lr_scheduler_type} makes no warm-up, so warmup_steps has no effect.")
 
     kind, settings, _ = plan.optimizer

@@ -20,7 +20,7 @@ class ChosenOptimizer(NamedTuple):
     """``None`` where transformers builds the optimizer."""
     settings: dict[str, Any]
     flags: dict[str, Any]
-    """The flags as it takes them."""
+    """The values in effect of the flags that feed the optimizer."""
 
 
 def agreed(what: str, claims: Claims) -> Any:
@@ -67,29 +67,48 @@ def choose_optimizer(
     places["optim"] = dict(kind.fixed)
     rate = _rate(flags, typed, {place: said.pop("lr", None) for place, said in places.items()}, config, schedule)
 
-    def claims(key: str) -> Claims:
-        return {place: said.get(key) for place, said in places.items()}
-
-    def fed_by(flag: str, key: str, others: Claims, own_default: Any) -> Any:
-        value = agreed(key, {flag: typed.get(flag), **others})
-        flag_holds = flag == "weight_decay" or (kind.takes_adam_defaults and config is None)
-        effective[flag] = value if value is not None else getattr(flags, flag) if flag_holds else own_default
-        return effective[flag]
-
-    fields, effective = kind.settings.model_fields, {"optim": name, "learning_rate": rate}
-    settings = {key: agreed(key, claims(key)) for key in fields}
+    fields = kind.settings.model_fields
+    own_defaults: dict[str, Any] = {key: fields[key].default for key in ("betas", "eps") if key in fields}
+    if "betas" not in fields and kind.takes_adam_defaults:  # Adagrad's eps is not Adam's.
+        own_defaults = {}
+    from_flags, effective = adam_settings(flags, typed, places, own_defaults, kind.takes_adam_defaults and not config)
+    settings = {key: agreed(key, _claims(places, key)) for key in fields} | from_flags
     if "weight_decay" in fields:
-        settings["weight_decay"] = fed_by("weight_decay", "weight_decay", claims("weight_decay"), None)
-    if "betas" in fields:
-        betas = list(settings["betas"] or fields["betas"].default)
-        for index, flag in enumerate(("adam_beta1", "adam_beta2")[: len(betas)]):
-            others = {place: given and given[index] for place, given in claims("betas").items()}
-            betas[index] = fed_by(flag, "betas", others, betas[index])
-        settings["betas"] = tuple(betas)
-    if "eps" in fields and ("betas" in fields or not kind.takes_adam_defaults):
-        settings["eps"] = fed_by("adam_epsilon", "eps", claims("eps"), fields["eps"].default)
+        decay = agreed("weight_decay", {"weight_decay": typed.get("weight_decay"), **_claims(places, "weight_decay")})
+        settings["weight_decay"] = effective["weight_decay"] = flags.weight_decay if decay is None else decay
+    effective |= {"optim": name, "learning_rate": rate}
     numbers = {flag: value for flag, value in effective.items() if isinstance(value, str | int | float)}
     return ChosenOptimizer(kind, dict(kind.settings.parse(settings | {"lr": rate}, name)), numbers)
+
+
+def adam_settings(
+    flags: Flags, typed: Claims, places: Mapping[str, Any], own_defaults: Mapping[str, Any], flag_defaults_hold: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """``betas`` and ``eps`` for an optimizer that has them in ``own_defaults``, and the same values by flag.
+
+    ``places`` holds the settings that each place other than the flags gives.
+    """
+
+    def decided(flag: str, key: str, others: Claims, own_default: Any) -> Any:
+        value = agreed(key, {flag: typed.get(flag), **others})
+        return value if value is not None else getattr(flags, flag) if flag_defaults_hold else own_default
+
+    settings, by_flag = {}, {}
+    if "betas" in own_defaults:
+        claims = {place: tuple(given) for place, given in present(_claims(places, "betas")).items()}
+        betas = list(agreed("betas", claims) or own_defaults["betas"])
+        for index, flag in enumerate(("adam_beta1", "adam_beta2")[: len(betas)]):
+            others = {place: given[index] for place, given in claims.items()}
+            betas[index] = by_flag[flag] = decided(flag, "betas", others, betas[index])
+        settings["betas"] = tuple(betas)
+    if "eps" in own_defaults:
+        eps = decided("adam_epsilon", "eps", _claims(places, "eps"), own_defaults["eps"])
+        settings["eps"] = by_flag["adam_epsilon"] = eps
+    return settings, by_flag
+
+
+def _claims(places: Mapping[str, Any], key: str) -> Claims:
+    return {place: settings.get(key) for place, settings in places.items()}
 
 
 def _rate(

@@ -1,15 +1,19 @@
-"""The flags that a plan is made from."""
+"""The flags that a plan is made from, and the other flags that a record has to know."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from hf_lr_extras.optim.settings import Beta
 from hf_lr_extras.schedules import Schedule, make_schedule
-from hf_lr_extras.settings import InputError, NonNegative, Number, Settings, Whole, converted, parse_mapping
+from hf_lr_extras.schedules.lengths import parse_length
+from hf_lr_extras.schedules.shapes import DECAY_SHAPES
+from hf_lr_extras.settings import InputError, NonNegative, Number, Settings, Whole, converted, parse_mapping, unknown
 
 STOCK_DEFAULTS = {
     "learning_rate": 5e-5,
@@ -21,7 +25,32 @@ STOCK_DEFAULTS = {
     "adam_epsilon": 1e-8,
     "weight_decay": 0.0,
 }
-"""The flags for which it matters whether they were typed."""
+"""The flags that another setting can give too, so that a typed value can clash where a default yields."""
+EVALUATION_FLAGS = (
+    "eval_strategy",
+    "eval_steps",
+    "load_best_model_at_end",
+    "metric_for_best_model",
+    "greater_is_better",
+)
+LOOP_FLAGS = (
+    *("max_grad_norm", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed"),
+    *("logging_strategy", "logging_steps", "save_strategy", "save_steps", "save_total_limit", *EVALUATION_FLAGS),
+)
+"""The flags of the training loop that a resumed Trainer takes over from its checkpoint."""
+DATA_FLAGS = (
+    *("train_file", "dataset_name", "train_weights", "validation_file", "validation_share", "cluster_file"),
+    *("sequence_column", "allow_nucleotides"),
+)
+"""The flags that decide which proteins are trained on and which are held out."""
+_PATHS = ("train_file", "validation_file", "cluster_file", "wild_type", "mutations", "cache_dir")
+_PATHS_OR_TEXT = ("dataset_name", "model_name_or_path", "optimizer_config", "deepspeed", "fsdp_config")
+
+
+def _known_shape(name: str) -> str:
+    if name not in DECAY_SHAPES:
+        raise unknown("shape", name, DECAY_SHAPES)
+    return name
 
 
 class Flags(Settings):
@@ -38,6 +67,7 @@ class Flags(Settings):
     max_steps: Any = None
     num_train_epochs: NonNegative | None = None
     cooldown: Any = None
+    cooldown_shape: Annotated[str, AfterValidator(_known_shape)] = "linear"
     lr_scheduler_kwargs: Any = None
     optim_args: Any = None
     optimizer_config: Any = None
@@ -65,3 +95,23 @@ class GroupRule:
             raise InputError(f"lr_groups: {pattern!r} is not a regular expression: {error}") from None
         except InputError as error:
             raise InputError(f"lr_groups: {pattern!r}: {error}") from None
+
+
+def parse_length_flag(name: str, value: Any) -> Any:
+    """Steps, a ``Span``, or ``None`` for a flag that is not given."""
+    try:
+        return None if value is None else parse_length(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def with_absolute_paths(flags: Mapping[str, Any], working_dir: Path) -> dict[str, Any]:
+    """A value that may also be JSON or a name on the Hub is taken for a path only if that path exists."""
+
+    def absolute(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(name, each) for each in value]
+        path = working_dir / os.path.expanduser(value) if isinstance(value, str) else None
+        return str(path) if path and (name in _PATHS or os.path.exists(path)) else value
+
+    return {name: absolute(name, value) if name in _PATHS + _PATHS_OR_TEXT else value for name, value in flags.items()}

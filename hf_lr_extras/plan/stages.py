@@ -1,29 +1,23 @@
-"""A run whose branches changed the size of a step or the data, and the tokens that it has used at any step."""
+"""The stages of a run whose branches changed the data or the tokens in a step, and the tokens used at any step."""
 
 import math
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
 
 
-class Stage(NamedTuple):
+@dataclass(frozen=True)
+class Stage:
     first_step: int
     tokens_before: int
     tokens_per_step: int
     data: str = ""
-    """The digest of its proteins."""
+    """The digest of the training proteins; empty if it is not known."""
     data_began_at: int = 0
-    """The tokens before the first stage of those in a row that have this data."""
+    """The tokens that the run had used when it changed to this data."""
     source: str = ""
 
 
 class Stages(tuple[Stage, ...]):
-    @classmethod
-    def parse(cls, saved: Any) -> "Stages":
-        return cls(Stage(**stage) for stage in saved or ())
-
-    def plain(self) -> list[dict[str, Any]]:
-        return [stage._asdict() for stage in self]
-
     def tokens_at(self, step: int) -> int:
         stage = next(stage for stage in reversed(self) if stage.first_step <= step)
         return stage.tokens_before + (step - stage.first_step) * stage.tokens_per_step
@@ -33,8 +27,12 @@ class Stages(tuple[Stage, ...]):
         stage = next(stage for stage in reversed(self) if stage.tokens_before <= tokens)
         return stage.first_step + math.ceil((tokens - stage.tokens_before) / stage.tokens_per_step)
 
+    def schedule_position(self, step: int, follows_tokens: bool) -> Fraction | int:
+        """Where a step lies on the schedule. A schedule that follows tokens counts steps of the first stage's size."""
+        return Fraction(self.tokens_at(step), self[0].tokens_per_step) if follows_tokens else step
+
     def continued(self, step: int, tokens_per_step: int, data: str, source: str) -> "Stages":
-        """With a new stage from ``step``, if anything changes there."""
+        """With a new stage from ``step``, if the data or the size of a step changes there."""
         if not self:
             return Stages([Stage(0, 0, tokens_per_step, data, 0, source)])
         last, tokens = self[-1], self.tokens_at(step)

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers.training_args import OptimizerNames
 
 from hf_lr_extras.optim.groups import Split
-from hf_lr_extras.plan.agreement import agreed
+from hf_lr_extras.plan.agreement import adam_settings, agreed
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import Scheduler, initial_rate
 from hf_lr_extras.settings import InputError
@@ -37,20 +37,18 @@ def class_and_settings(plan: Plan, args: Any, model: Any, other: Callable[..., A
     return optimizer_class, settings | {k: v for k, v in their_settings.items() if v != stock_settings.get(k)}
 
 
-def with_flags(named: tuple[Any, Any], plan: Plan, typed: dict[str, Any]) -> tuple[Any, Any]:
-    """``optimizer_cls_and_kwargs`` with the rate, and with the other flags that were typed and that the class takes."""
-    (kind, settings), flags = named, plan.flags
+def with_flags(given: tuple[Any, Any], plan: Plan, counts_as_typed: bool) -> tuple[Any, Any]:
+    """``optimizer_cls_and_kwargs`` with the rate, and with the typed ``adam_*`` flags that the class takes."""
+    (kind, settings), place = given, "optimizer_cls_and_kwargs"
+    typed = {name: getattr(plan.flags, name) for name in plan.typed if counts_as_typed}
     accepted = inspect.signature(kind).parameters
-    passed: dict[str, Any] = {"lr": flags.learning_rate} if "lr" in accepted else {}
-    for key, names, value in (
-        ("lr", ["learning_rate"], flags.learning_rate),
-        ("betas", ["adam_beta1", "adam_beta2"], (flags.adam_beta1, flags.adam_beta2)),
-        ("eps", ["adam_epsilon"], flags.adam_epsilon),
-    ):
-        if key in accepted and typed.keys() & names:
-            own = tuple(own) if isinstance(own := settings.get(key), list) else own
-            passed[key] = agreed(key, {" and ".join(names): value, "optimizer_cls_and_kwargs": own})
-    return kind, passed | settings
+    fed_by = {"betas": {"adam_beta1", "adam_beta2"}, "eps": {"adam_epsilon"}}
+    own_defaults = {key: accepted[key].default for key in fed_by.keys() & accepted if fed_by[key] & typed.keys()}
+    passed, _ = adam_settings(plan.flags, typed, {place: settings}, own_defaults, flag_defaults_hold=False)
+    if "lr" in accepted:
+        rate = agreed("lr", {"learning_rate": typed.get("learning_rate"), place: settings.get("lr")})
+        passed["lr"] = plan.flags.learning_rate if rate is None else rate
+    return kind, settings | passed
 
 
 def unscaled_rates(optimizer: Optimizer) -> list[float]:
@@ -61,24 +59,24 @@ def unscaled_rates(optimizer: Optimizer) -> list[float]:
 
 def build_scheduler(plan: Plan, optimizer: Optimizer, stock: Any) -> Any:
     """The scheduler for ``optimizer``. ``stock`` is the one that transformers built, if the plan names one of its."""
-    if plan.cooldown is not None:
-        if len(plan.cooldown.rates) != len(optimizer.param_groups):
+    if (cooldown := plan.record.cooldown) is not None:
+        if len(cooldown.rates) != len(optimizer.param_groups):
             raise InputError("the checkpoint to cool down from has another optimizer or other groups than this run")
-        return Scheduler(optimizer, [plan.cooldown] * len(plan.cooldown.rates), plan.cooldown.rates)
+        return Scheduler(optimizer, [cooldown] * len(cooldown.rates), cooldown.rates)
     rule_curves = plan.rule_curves()
     if type(stock) not in (LambdaLR, type(None)):
         if any(rule_curves):
             raise InputError(f"lr_groups cannot give a group its own schedule under {plan.flags.lr_scheduler_type}")
-        for group in optimizer.param_groups:  # A resume scales the rate by any change of this.
+        for group in optimizer.param_groups:  # A resume scales the rate by any change of initial_lr.
             group.setdefault("initial_lr", group["lr"])
         return stock
 
-    main, peak = plan.schedule and plan.curve(), plan.run.peak_lr
+    main, peak = plan.schedule and plan.curve(), plan.peak_lr
     ratios = [rate / peak if peak else 1.0 for rate in unscaled_rates(optimizer)]
     curves, scales = [], []
     for index, (group, ratio) in enumerate(zip(optimizer.param_groups, ratios, strict=True)):
         split = Split.of(group)
         ours = (rule_curves[split.rule] if split and split.has_rule else None) or main
-        curves.append(plan.on_clock(ours or stock.lr_lambdas[index]))
+        curves.append(plan.by_update(ours or stock.lr_lambdas[index]))
         scales.append(ratio * (split.factor if split else 1.0) if ours else stock.base_lrs[index])
     return Scheduler(optimizer, curves, scales)

@@ -12,7 +12,7 @@ from hf_lr_extras.optim.kernels.norm import global_norm
 from hf_lr_extras.optim.kernels.state import gradients, local
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.settings import RunError
-from hf_lr_extras.trainer.engines import on_any_process
+from hf_lr_extras.trainer.launch import on_any_process
 
 MOST_SKIPS_IN_A_ROW = 20
 """Enough for an fp16 loss scale to come down from its start at 2**16."""
@@ -42,19 +42,19 @@ class StepGuard:
         return trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2)
 
     @property
-    def folds_clipping(self) -> bool:
+    def _folds_clipping(self) -> bool:
         """Whether the optimizer clips within its own step."""
         return hasattr(unwrap(self.trainer.optimizer), "clip_next_step") and not self._engine_clips
 
-    def check(self, model: nn.Module, stock_norm: Callable[[], Any]) -> Any:
-        """Return the gradient norm. If the gradient is not finite, see to it that the coming step changes nothing."""
+    def clip_and_check(self, model: nn.Module, stock_clip: Callable[[], Any]) -> Any:
+        """Clip, return the gradient norm, and decide whether the coming ``step`` is skipped."""
         trainer, limit = self.trainer, self.trainer.args.max_grad_norm
-        if self.folds_clipping:
+        if self._folds_clipping:
             trainer.accelerator.unscale_gradients()
             params = None if self._steps_all else model.parameters()  # Walking a model takes longer than a small step.
             norm = unwrap(trainer.optimizer).clip_next_step(limit if limit > 0 else math.inf, params)
         elif limit > 0 or self._engine_clips:
-            norm = stock_norm()
+            norm = stock_clip()
         else:  # transformers would "clip" at infinity, which turns a gradient whose norm overflows into NaN.
             trainer.accelerator.unscale_gradients()
             norm = global_norm(gradients(list(model.parameters())), "torch")
@@ -65,7 +65,7 @@ class StepGuard:
                     "start. Call train() again after unfreezing, or give that part a rate of 0 at first with lr_groups"
                 )
 
-        if trainer.is_deepspeed_enabled:  # It has stepped, or skipped the step, already.
+        if trainer.is_deepspeed_enabled:  # DeepSpeed has stepped, or skipped the step, already.
             skip = trainer.optimizer.step_was_skipped
         else:
             # The norm of a finite gradient may overflow, so then the elements decide.
@@ -88,14 +88,15 @@ class StepGuard:
                 f"Stopped at step {step}: the gradient has not been finite for {MOST_SKIPS_IN_A_ROW} steps, none of "
                 f"which changed the weights. {trainer.advice_after_divergence()}"
             )
-        if trainer.accelerator.scaler is None:  # A loss scaler has to see the step, to lower its scale.
-            trainer.accelerator.sync_gradients = False  # Accelerate then does not call the optimizer at all.
+        if trainer.accelerator.scaler is None:  # Under a loss scaler, an overflow now and then is normal.
             logger.warning("Skipping step %d: its gradient is not finite.", step)
 
-    def after_step(self) -> bool:
-        """Whether the step was skipped."""
-        self.trainer.accelerator.sync_gradients = True
-        return self.skipped_in_a_row > 0
+    def step(self, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Stands in for the optimizer's ``step``. A loss scaler has to see a skipped step too, to lower its scale."""
+        skips = self.skipped_in_a_row > 0
+        if not skips or self.trainer.accelerator.scaler is not None:
+            optimizer_step(*args, **kwargs)
+        self.trainer.hold_schedule(skips)
 
     def weights_work(self, model: nn.Module) -> bool:
         """False once the weights are not finite, or give no finite gradient step after step."""

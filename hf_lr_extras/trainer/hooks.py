@@ -1,6 +1,6 @@
-"""Every private name of the stock Trainer and of Accelerate that we use. Each call is handed on to its owner.
+"""Where we reach into the stock training loop: its private methods and attributes, and those of Accelerate.
 
-``tests/trainer/test_hooks.py`` pins them.
+``tests/trainer/test_hooks.py`` fails if one of them moves.
 """
 
 import math
@@ -14,15 +14,16 @@ import torch
 import transformers
 
 from hf_lr_extras.optim import groups
-from hf_lr_extras.optim.base import KernelOptimizer
 from hf_lr_extras.scheduler import unwrap
-from hf_lr_extras.trainer import engines
+from hf_lr_extras.trainer import precision
 from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
-from hf_lr_extras.trainer.arguments import taking_our_names
-from hf_lr_extras.trainer.checkpoints import resuming, sharded
-from hf_lr_extras.trainer.checkpoints.preemption import make_patient
+from hf_lr_extras.trainer.arguments import ArgumentsMixin
+from hf_lr_extras.trainer.checkpoints import callbacks, optimizer_state, sharded, weights
+from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
+from hf_lr_extras.trainer.checkpoints.preemption import make_workers_ignore_signals
 from hf_lr_extras.trainer.checkpoints.replay import NO_EPOCH_LEFT, Replay
 from hf_lr_extras.trainer.checkpoints.saving import Saver
+from hf_lr_extras.trainer.fields import Name, plain
 from hf_lr_extras.trainer.guard import StepGuard
 from hf_lr_extras.trainer.overriding import overriding
 
@@ -33,9 +34,14 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     """The half of ``TrainerMixin`` that reaches into the training loop."""
 
     seconds_between_saves = math.inf
+    start: Checkpoint | None = None
+    """The checkpoint that the run in progress went on from."""
     replay: Replay | None = None
     grouping: str | None = None
+    """The fingerprint of the optimizer's parameter groups."""
     group_settings: list[dict[str, Any]] | None = None
+    """The groups' settings in this run, which win over those in a loaded state."""
+    group_rates: Any = ()
     _loading_from: Path
 
     @cached_property
@@ -51,15 +57,21 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         return LossWeighting(self)
 
     @contextmanager
-    def unbiased_weights(self) -> Iterator[None]:
-        """Surrounds every evaluation and save, so that 16-bit weights show all that they have learnt."""
-        if not isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer) or self.is_deepspeed_enabled:
-            yield
-            return
-        engines.free_gathered_weights(self.model)
-        with optimizer.unbiased_weights():
-            yield
-            engines.free_gathered_weights(self.model)
+    def following_arguments(self) -> Iterator[None]:
+        """The stock constructor copies the batch size and the seeds. Follow any change to them inside this block."""
+        args = self.args
+        batch_size, seeds = args.train_batch_size, (args.seed, args.data_seed)
+        yield
+        if args.train_batch_size != batch_size:
+            self._train_batch_size = args.train_batch_size
+        if (args.seed, args.data_seed) != seeds:
+            transformers.set_seed(args.seed)
+            self.accelerator.dataloader_config.data_seed = args.data_seed
+
+    def hold_schedule(self, step_was_skipped: bool) -> None:
+        """The stock loop steps the scheduler unless Accelerate reports an overflow."""
+        if not self.is_deepspeed_enabled:
+            self.optimizer._is_overflow = step_was_skipped
 
     def count_items(self, batch: Any) -> Any:
         """The ``num_items_in_batch`` of a step with only this batch."""
@@ -71,8 +83,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             return declared
         return bool(self.compute_loss_func or (self.model_accepts_loss_kwargs and num_items_in_batch is not None))
 
-    def own_scheduler(self, scheduler: Any) -> None:
-        """Use ``scheduler`` for this run only, so that the next ``train()`` starts a fresh curve."""
+    def use_scheduler_for_this_run(self, scheduler: Any) -> None:
+        """The next ``train()`` then starts a fresh curve."""
         self.lr_scheduler, self._created_lr_scheduler = scheduler, True
 
     @property
@@ -80,8 +92,14 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         return self._loss_shifts_labels
 
     def _hp_search_setup(self, trial: Any) -> None:
-        with taking_our_names(self.args):
-            super()._hp_search_setup(trial)
+        if trial is not None and isinstance(self.args, ArgumentsMixin):
+            # A search casts a trial's value to the type of the old one, and the stock enums would refuse our names.
+            self.args.__dict__.update(
+                {key: Name(plain(getattr(self.args, key))) for key in ("optim", "lr_scheduler_type")}
+            )
+        super()._hp_search_setup(trial)
+        if self.model_init is not None:  # The model and the trial's flags are new since train() was called.
+            self.plan_from_flags(self.start)
 
     # The loop.
 
@@ -90,7 +108,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         persistent = self.args.dataloader_persistent_workers and kwargs.get("is_training", False)
         with overriding(self.args, dataloader_persistent_workers=persistent):
             loader = super()._get_dataloader(*args, **kwargs)
-        make_patient(loader)
+        make_workers_ignore_signals(loader)
         return loader
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,18 +124,20 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             self.control.should_training_stop |= self.replay.run_has_ended
         else:
             self.replay = None
-        super()._run_epoch(**kwargs)
+        with overriding(self.optimizer, step=partial(self.guard.step, self.optimizer.step)):
+            super()._run_epoch(**kwargs)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
-        return None if self.guard.folds_clipping else super()._clip_grad_norm(model)
+        """The loop calls ``_get_grad_norm`` next, where the guard clips."""
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
-        return self.guard.check(model, partial(super()._get_grad_norm, model, grad_norm=grad_norm))
+        return self.guard.clip_and_check(model, partial(self._stock_clip, model))
+
+    def _stock_clip(self, model: torch.nn.Module) -> Any:
+        norm = super()._clip_grad_norm(model) if self.args.max_grad_norm > 0 else None
+        return super()._get_grad_norm(model, grad_norm=norm)
 
     def _get_learning_rate(self) -> float:
-        """The loop calls this between the optimizer's step and the scheduler's."""
-        if not self.is_deepspeed_enabled and hasattr(self.optimizer, "_is_overflow"):
-            self.optimizer._is_overflow = self.guard.after_step()  # That holds the schedule back.
         self.group_rates = groups.labelled_rates(self.optimizer)
         return groups.main_rate(self.optimizer, super()._get_learning_rate())
 
@@ -128,9 +148,11 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         if self.replay is not None:
             self.replay.reach(self.state.global_step, self.control.should_training_stop)
         shows_model = self.control.should_evaluate or self.control.should_save
-        with self.saver.noting_loss(tr_loss), self.unbiased_weights() if shows_model else nullcontext():
+        with self.saver.noting_loss(tr_loss), precision.unbiased_weights(self) if shows_model else nullcontext():
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        self.saver.save_out_of_turn(self._checkpoint_folder(trial), partial(self._save_checkpoint, model, trial))
+        self.saver.save_if_interrupted_or_overdue(
+            self._checkpoint_folder(trial), partial(self._save_checkpoint, model, trial)
+        )
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("skip_scheduler") and self.state.global_step:  # A resumed run is past its eval_on_start.
@@ -138,11 +160,11 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         return super()._evaluate(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._tr_loss: Any = self.accelerator.reduce(self._tr_loss, "mean")  # Only logged losses are of all ranks.
-        if isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer):
-            engines.free_gathered_weights(self.model)
-            optimizer.finish()
-        with overriding(self.args, save_total_limit=None):  # With a limit of 1, it would delete the newest checkpoint.
+        self._tr_loss: Any = self.accelerator.reduce(
+            self._tr_loss, "mean"
+        )  # The stock loop averages only logged losses.
+        precision.finish(self)
+        with overriding(self.args, save_total_limit=None):  # A limit of 1 would delete the newest checkpoint here.
             return super()._finalize_training(*args, **kwargs)
 
     # Saving.
@@ -152,7 +174,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         folder = self._checkpoint_folder(trial)
-        with self.unbiased_weights(), self.saving(folder):
+        with precision.unbiased_weights(self), self.saving(folder):
             super()._save_checkpoint(model, trial, *args, **kwargs)
         if self.args.push_to_hub:
             with self.pushing():
@@ -167,31 +189,31 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         if resume_from_checkpoint is None:
             return position
         self.state.compute_steps(self.args, max_steps)  # How often to log, evaluate and save, as given now.
-        resuming.restore_callbacks(self.state, self.callback_handler.callbacks, self.control)
-        ended = resuming.has_ended(self.state, self.callback_handler.callbacks)
+        callbacks.restore_callbacks(self.state, self.callback_handler.callbacks, self.control)
+        ended = callbacks.has_ended(self.state, self.callback_handler.callbacks)
         if self.replay is None:
             return NO_EPOCH_LEFT if ended else position
         return self.replay.locate(Path(resume_from_checkpoint), self.state, ended)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         self._loading_from = Path(resume_from_checkpoint)
-        with nullcontext() if self.is_fsdp_enabled else resuming.parameters_kept(self.model):
+        with nullcontext() if self.is_fsdp_enabled else weights.parameters_kept(self.model):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         self._loading_from = Path(self.state.best_model_checkpoint)
-        resuming.check_best(self._loading_from, Path(self._get_output_dir(trial=getattr(self, "_trial", None))))
-        with nullcontext() if self.is_fsdp_enabled else resuming.parameters_kept(self.model):
+        weights.check_best(self._loading_from, Path(self._get_output_dir(trial=getattr(self, "_trial", None))))
+        with nullcontext() if self.is_fsdp_enabled else weights.parameters_kept(self.model):
             super()._load_best_model()
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        left = resuming.reload_renamed(self.accelerator.unwrap_model(self.model), self._loading_from, *load_result)
+        left = weights.reload_renamed(self.accelerator.unwrap_model(self.model), self._loading_from, *load_result)
         super()._issue_warnings_after_load(type(load_result)(*left))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        resuming.check_continues(Path(checkpoint), self.plan.flags.optim, self.grouping)
+        optimizer_state.check_continues(Path(checkpoint), self.plan.flags.optim, self.grouping)
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
         if self.is_fsdp_enabled and self.accelerator.is_fsdp2 and Path(checkpoint, sharded.FOLDER).is_dir():
@@ -200,13 +222,12 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         else:
             with overriding(self.args, _setup_devices=device):
                 super()._load_optimizer_and_scheduler(checkpoint)
-        if isinstance(optimizer := unwrap(self.optimizer), KernelOptimizer):
-            optimizer.restore_nearest_weights()
+        precision.restore_after_loading(self)
         if self.group_settings is not None:
-            resuming.restore_settings(
+            optimizer_state.restore_settings(
                 self.optimizer, self.group_settings, self.lr_scheduler, self.plan.optimizer.settings
             )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if self.replay is None:  # Otherwise it is loaded before the epoch starts.
+        if self.replay is None:  # With a replay, _run_epoch has loaded the state already.
             super()._load_rng_state(checkpoint)

@@ -1,13 +1,16 @@
 """Bringing a model from the meta device onto the ranks, and its weights back, one tensor at a time."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
 
-from hf_lr_extras.trainer.engines import free_gathered_weights, sharding_engine, zero_stage
+from hf_lr_extras.trainer.deepspeed_launch import zero_stage
+from hf_lr_extras.trainer.engines import sharding_engine
+from hf_lr_extras.trainer.overriding import overriding
 
 
 def materialize(model: Any, weights: Iterable[tuple[str, Tensor]], accelerator: Any, shard: bool) -> None:
@@ -66,6 +69,27 @@ def _fill(tensor: Any, whole: Tensor) -> None:
         )
     else:
         tensor.copy_(whole)
+
+
+@contextmanager
+def gathering(trainer: Any) -> Iterator[None]:
+    """Under ZeRO-3, or FSDP with sharded checkpoints, the stock ``save_model`` would write no model."""
+    state = trainer.accelerator.state
+    if zero_stage(state) == 3:
+        with overriding(trainer.model_wrapped, zero_gather_16bit_weights_on_model_save=lambda: True):
+            yield
+    elif trainer.is_fsdp_enabled:
+        with overriding(state.fsdp_plugin, state_dict_type=torch.distributed.fsdp.StateDictType.FULL_STATE_DICT):
+            yield
+    else:
+        yield
+
+
+def free_gathered_weights(model: Any) -> None:
+    """After a forward pass, FSDP2 keeps whole copies of some weights, which would hide a change to their shards."""
+    if hasattr(model, "reshard"):
+        for module in model.modules():
+            getattr(module, "reshard", lambda: None)()
 
 
 def shapes(model: nn.Module) -> dict[str, torch.Size]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hf_lr_extras.trainer.checkpoints.feeds import unchanged
-from hf_lr_extras.trainer.checkpoints.preemption import PatientLoader
+from hf_lr_extras.trainer.checkpoints.preemption import SignalIgnoringLoader
 from hf_lr_extras.trainer.overriding import overriding
 from hf_lr_extras.trainer.trainer import Trainer
 
@@ -50,7 +50,7 @@ class TokenBudgetTrainer(Trainer):
         raise NotImplementedError
 
     def get_train_dataloader(self) -> DataLoader:
-        return PatientLoader(
+        return SignalIgnoringLoader(
             self.train_dataset,
             batch_size=None,
             sampler=_RemainingSteps(self),

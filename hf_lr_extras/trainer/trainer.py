@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -15,20 +16,19 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import has_length
 
 from hf_lr_extras.log import logger
-from hf_lr_extras.optim import groups, registry
-from hf_lr_extras.optim.adapting import has_16_bit_weights
-from hf_lr_extras.optim.base import KernelOptimizer
-from hf_lr_extras.plan import advice
+from hf_lr_extras.optim import groups
+from hf_lr_extras.plan import advice, stock
+from hf_lr_extras.plan.continuation import going_on
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
-from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer import building, engines
+from hf_lr_extras.trainer import building, deepspeed_launch, engines, launch, planning, precision, sharding
 from hf_lr_extras.trainer.accumulation.shares import MicroBatches
 from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
-from hf_lr_extras.trainer.arguments import ArgumentsMixin, plan_of
-from hf_lr_extras.trainer.checkpoints import resuming, store
+from hf_lr_extras.trainer.arguments import ArgumentsMixin, record_of
+from hf_lr_extras.trainer.checkpoints import choice, optimizer_state
+from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 from hf_lr_extras.trainer.checkpoints.replay import Replay, can_replay
-from hf_lr_extras.trainer.checkpoints.saving import Saver
+from hf_lr_extras.trainer.checkpoints.saving import Saver, resuming_processes
 from hf_lr_extras.trainer.guard import StepGuard
 from hf_lr_extras.trainer.hooks import Hooks
 from hf_lr_extras.trainer.overriding import overriding, static_or_bound
@@ -38,13 +38,14 @@ class TrainerMixin(Hooks):
     """Adds our optimizers, schedules and safe checkpoints to a subclass of ``transformers.Trainer``. List it first."""
 
     plan: Plan
-    """That of the run in progress, or of the last one."""
+    """The plan of the run in progress, or of the last one."""
     optimizer: Any
     model_wrapped: Any
+    hidden_matrices: str | None = None
+    """A subclass's default for Muon's setting of that name."""
     _own_optimizer: Optimizer | None = None
-    _built_from: Any = None
-    _earlier: dict[str, Any] | None = None
-    _planned_run = _plan_in_use = False
+    _optimizer_inputs: Any = None
+    _is_running = _is_creating_optimizer = False
     _micro_batches = MicroBatches()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -52,46 +53,55 @@ class TrainerMixin(Hooks):
         if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"{cls.__name__} must list TrainerMixin before its other bases")
 
+    def create_accelerator_and_postprocess(self) -> None:
+        self.args._has_our_trainer = True
+        super().create_accelerator_and_postprocess()
+
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        engines.check_launch(self.args.world_size)
+        launch.check_launch(self.args.world_size)
         if resume_from_checkpoint is None and trial is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        checkpoint = self.choose_checkpoint(resume_from_checkpoint)
-        cooling = getattr(self.args, "cooldown", None) is not None
-        if cooling and not checkpoint:
-            raise InputError("cooldown starts from a checkpoint; give resume_from_checkpoint")
-        self._earlier = store.earlier_run(checkpoint, with_rates=cooling) if checkpoint else None
-        if cooling and checkpoint:
-            resuming.check_cooldown_abandons_nothing(checkpoint, Path(self.args.output_dir))
-        self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
-        self.group_settings = None
-        self.loss_weighting = LossWeighting(self, (self._earlier or {}).get("loss_weighting"))
-        if checkpoint:
-            logger.info("Resuming from %s.", checkpoint)
-            self.saver.resume(checkpoint)
+        output = Path(self.args.output_dir)
+        start = choice.choose(choice.read_request(resume_from_checkpoint), output, resuming_processes())
+        self.plan_from_flags(start)
+        if start is not None:
+            planning.log_inheritance(self, start.record, self.plan)
+            if self.plan.flags.cooldown is not None:
+                choice.check_cooldown_abandons_nothing(start, output)
+            self.plan = self.plan.noting(origin=start.origin_of_run_in(output))
+        result = self.train_from(start, trial, *args, **kwargs)
+        if trial is None:
+            self.saver.leave_logs(output)
+        return result
 
+    def train_from(self, start: Checkpoint | None, *args: Any, **kwargs: Any) -> Any:
+        """Carry out ``self.plan``, from a checkpoint that has been checked or from the beginning."""
+        self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
+        self.loss_weighting = LossWeighting(self, start.manifest.get("loss_weighting") if start else None)
+        self.group_settings = None
+        if start is not None:
+            logger.info("Resuming from %s.", start.folder)
+            self.saver.resume(start)
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
         try:
-            with self.saver.listening():
-                return super().train(checkpoint and str(checkpoint), trial, *args, **kwargs)
+            with self.saver.listening(), overriding(self, start=start, _is_running=True, _micro_batches=MicroBatches()):
+                return super().train(start and str(start.folder), *args, **kwargs)
         finally:
             if self.replay is not None:
                 self.replay.feed.close()
-            self.replay, self._earlier, self._planned_run = None, None, False
-            self._micro_batches = MicroBatches()
+            self.replay = None
 
     # Checkpoints.
-
-    def choose_checkpoint(self, request: Any) -> Path | None:
-        return resuming.choose_checkpoint(request, Path(self.args.output_dir))
 
     def saving(self, folder: Path) -> AbstractContextManager[None]:
         return self.saver.saving(folder)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self.unbiased_weights(), nullcontext() if self.saver.is_saving else engines.gathering_weights(self):
-            super().save_model(*args, **kwargs)
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        with precision.unbiased_weights(self), nullcontext() if self.saver.is_saving else sharding.gathering(self):
+            if not self.saver.is_saving and self.state.global_step:
+                self.saver.save_record(Path(output_dir or self.args.output_dir))
+            super().save_model(output_dir, *args, **kwargs)
 
     def pushing(self) -> AbstractContextManager[None]:
         """Surrounds the upload of a checkpoint to the Hub."""
@@ -104,130 +114,113 @@ class TrainerMixin(Hooks):
     def advice_after_divergence(self) -> str:
         return f"Last good checkpoint: {self.saver.last_healthy or 'none'}"
 
-    def checkpoint_record(self) -> dict[str, Any]:
-        position = getattr(self.lr_scheduler, "last_epoch", None)
-        data = self.replay.record() if self.replay else {}
-        record = {"grouping": self.grouping, "position": position, "data": data}
+    def manifest_entries(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the run's record and the stock files. Every process has to call this."""
+        entries: dict[str, Any] = {"optim": self.plan.flags.optim, "grouping": self.grouping}
         if hasattr(optimizer := unwrap(self.optimizer), "hidden_names"):
-            record["hidden_matrices"] = optimizer.hidden_names() or []
-        return self.plan.record() | record | {"loss_weighting": self.loss_weighting.state()}
+            entries["hidden_matrices"] = optimizer.hidden_names() or []
+        return entries | {
+            "position": getattr(self.lr_scheduler, "last_epoch", None),
+            "data": self.replay.position() if self.replay else {},
+            "loss_weighting": self.loss_weighting.state(),
+        }
 
     # The plan, the optimizer and the schedule.
+
+    def plan_from_flags(self, start: Checkpoint | None) -> None:
+        self.follow(planning.plan_run(self, start.record if start else None))
+
+    def follow(self, plan: Plan) -> None:
+        """Make ``plan`` the plan of the run, and put its values in effect into the arguments."""
+        self.plan = plan
+        if isinstance(self.args, ArgumentsMixin):
+            with self.following_arguments():
+                self.args.fill_from(plan)
 
     def steps_per_epoch(self, dataloader: DataLoader) -> int | Fraction | None:
         if not has_length(dataloader):
             return None
         return max(math.ceil(len(dataloader) * self.get_sp_size() / self.args.gradient_accumulation_steps), 1)
 
-    def _read_plan(self) -> Plan:
-        """A stopped run keeps the defaults that it began with."""
-        if self._earlier is not None:
-            return plan_of(self.args, self._earlier.get("defaults"))
-        plan = plan_of(self.args)
-        default = registry.default_for(
-            plan.defaults.get("optim", ""), plan.flags.optim_args, self._has_only_16_bit_copy
-        )
-        return plan if "optim" in plan.typed else plan_of(self.args, {"optim": default})
+    def _going_on(self, plan: Plan) -> Plan:
+        return going_on(plan, self.start.progress(with_rates=plan.flags.cooldown is not None) if self.start else None)
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
-        """A run is planned here, where its trial's flags and the size of its data are first known."""
-        self.plan = self._read_plan().sized(self.steps_per_epoch(dataloader), self._earlier)
-        self._planned_run = self.is_in_train
+        """The size of the data is first known here, and so is the length of the run."""
+        self.follow(self._going_on(self.plan.noting(steps_per_epoch=self.steps_per_epoch(dataloader))))
         engines.check_engine(self.plan, self.accelerator.state)
-        if isinstance(args, ArgumentsMixin):
-            args.show(self.plan)
-        skips_for_itself = _overridden(self, "get_resumed_dataloader", transformers.Trainer)
+        skips_for_itself = _overridden(self, "get_resumed_dataloader")
         self.replay = Replay(dataloader, args) if can_replay(dataloader) and not skips_for_itself else None
         return super().set_initial_training_values(args, dataloader)
-
-    def _plan_outside_a_run(self, steps: int | None = None) -> None:
-        if not self._planned_run:
-            self.plan = self._read_plan()
-            if isinstance(self.args, ArgumentsMixin):
-                self.args.show(self.plan)
-            if steps is not None:
-                sized = self.train_dataset is not None and has_length(self.train_dataset)
-                self.plan = self.plan.sized(
-                    self.steps_per_epoch(self.get_train_dataloader()) if sized else None, steps=steps
-                )
 
     @static_or_bound
     def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:
         """Static in transformers, but a method of the instance in other trainers. It can be called either way."""
-        in_use = not isinstance(self, type) and args is self.args and self._plan_in_use
+        plan = self.plan if self._is_creating_optimizer and args is self.args else Plan.of(record_of(args))
         other = super(TrainerMixin, self).get_optimizer_cls_and_kwargs  # noqa: UP008
-        return building.class_and_settings(self.plan if in_use else plan_of(args), args, model, other)
+        return building.class_and_settings(plan, args, model, other)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
-        self._plan_outside_a_run()
-        plan, flags = self.plan, self.plan.flags
-        trainable = [] if self.is_fsdp_enabled else [id(p) for p in self.model.parameters() if p.requires_grad]
-        inputs = trainable, plan.optimizer, flags.model_dump(exclude={"max_steps", "num_train_epochs", "warmup_steps"})
-        if self._built_from not in (None, inputs):  # An earlier run's optimizer and DDP wrapper no longer fit.
-            self.model_wrapped = self.model_wrapped if self._built_from[0] == trainable else self.model
-            self.optimizer = None if unwrap(self.optimizer) is self._own_optimizer else self.optimizer
-        self._built_from = inputs
-        fresh, named = self.optimizer is None, self.optimizer_cls_and_kwargs
-        if named:
-            named = building.with_flags(named, plan, plan.typed if isinstance(self.args, ArgumentsMixin) else {})
-        with overriding(self, optimizer_cls_and_kwargs=named, _plan_in_use=True):
+        if not self._is_running:
+            self.plan_from_flags(None)
+        self._drop_outdated_optimizer()
+        is_new, given = self.optimizer is None, self.optimizer_cls_and_kwargs
+        if given:
+            given = building.with_flags(given, self.plan, counts_as_typed=isinstance(self.args, ArgumentsMixin))
+        with overriding(self, optimizer_cls_and_kwargs=given, _is_creating_optimizer=True):
             optimizer = super().create_optimizer(*args, **kwargs)
-        engines.keep_optimizer_when_offloading(self.accelerator.state, optimizer)
-        groups.split_groups(optimizer, self.model, plan.rules, flags.layerwise_lr_decay)
-        self._warn_if_updates_are_lost(optimizer)
-        if fresh:
-            self._own_optimizer, self.grouping = optimizer, resuming.fingerprint(optimizer, self.model)
+        deepspeed_launch.keep_optimizer_when_offloading(self.accelerator.state, optimizer)
+        groups.split_groups(optimizer, self.model, self.plan.rules, self.plan.flags.layerwise_lr_decay)
+        precision.warn_if_updates_are_lost(self)
+        if is_new:
+            self._own_optimizer, self.grouping = optimizer, optimizer_state.fingerprint(optimizer, self.model)
             if hasattr(optimizer, "arrange_for"):
                 self._split_for_muon(optimizer)
         return optimizer
 
+    def _drop_outdated_optimizer(self) -> None:
+        """Other flags need a new optimizer. Other trainable weights need a new DDP wrapper too."""
+        trainable = [] if self.is_fsdp_enabled else [id(p) for p in self.model.parameters() if p.requires_grad]
+        flags = self.plan.flags.model_dump(exclude={"max_steps", "num_train_epochs", "warmup_steps"})
+        inputs = trainable, self.plan.optimizer, flags
+        if self._optimizer_inputs not in (None, inputs):
+            self.model_wrapped = self.model_wrapped if self._optimizer_inputs[0] == trainable else self.model
+            self.optimizer = None if unwrap(self.optimizer) is self._own_optimizer else self.optimizer
+        self._optimizer_inputs = inputs
+
     def _split_for_muon(self, optimizer: Any) -> None:
         """A resumed run keeps the split that it began with."""
+        optimizer.defaults["hidden_matrices"] = optimizer.defaults["hidden_matrices"] or self.hidden_matrices
         optimizer.arrange_for(self.model, engines.replicas(self))
-        if self._earlier is None or self._earlier.get("optim") != self.plan.flags.optim:
-            return
-        if "hidden_matrices" not in self._earlier:  # Version 2 took its fingerprint after the split.
-            optimizer.continue_split(None)
-            self.grouping = resuming.fingerprint(optimizer, self.model)
-        elif self._earlier["hidden_matrices"]:
-            optimizer.continue_split(self._earlier["hidden_matrices"])
-
-    @property
-    def _has_only_16_bit_copy(self) -> bool:
-        """Whether some trainable weights are 16-bit, with no fp32 copy in DeepSpeed or FSDP."""
-        has_copy = self.is_deepspeed_enabled or (self.is_fsdp_enabled and self.accelerator.mixed_precision != "no")
-        return has_16_bit_weights(self.model) and not has_copy
-
-    def _warn_if_updates_are_lost(self, optimizer: Optimizer) -> None:
-        if self._has_only_16_bit_copy and not isinstance(unwrap(optimizer), KernelOptimizer):
-            logger.warning(
-                "Training 16-bit weights with %s, as asked. An optimizer with no fp32 copy rounds small updates away, "
-                'so the weights may not move; optim="adamw" keeps those updates.',
-                ".".join([type(unwrap(optimizer)).__module__.partition(".")[0], type(unwrap(optimizer)).__name__]),
-            )
+        saved = self.start.manifest if self.start else {}
+        if saved.get("hidden_matrices"):
+            optimizer.continue_split(saved["hidden_matrices"])
+        elif saved.get("optim") == self.plan.flags.optim and "hidden_matrices" not in saved:
+            optimizer.continue_split(None)  # A checkpoint of version 2, whose fingerprint was taken after the split.
+            self.grouping = optimizer_state.fingerprint(optimizer, self.model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         if self.lr_scheduler is not None:
             return self.lr_scheduler
-        self._plan_outside_a_run(num_training_steps)
-        optimizer, stock = optimizer or self.optimizer, None
+        if not self._is_running:
+            self.plan_from_flags(None)
+            if self.train_dataset is not None and has_length(self.train_dataset):
+                self.plan = self.plan.noting(steps_per_epoch=self.steps_per_epoch(self.get_train_dataloader()))
+        plan, optimizer, stock_scheduler = self.plan, optimizer or self.optimizer, None
         assert optimizer is not None
-        plan = self.plan
-        if plan.steps != num_training_steps:  # A subclass has its own idea of the length.
-            plan = plan.sized(plan.run.steps_per_epoch, self._earlier, steps=num_training_steps)
+        if plan.steps != num_training_steps:  # A subclass or a direct caller has its own idea of the length.
+            plan = self._going_on(plan.noting(fixed_steps=num_training_steps))
         rates = building.unscaled_rates(optimizer)
-        if unwrap(optimizer) is not self._own_optimizer or plan.run.peak_lr not in rates:
-            plan = plan.at_peak(max(rates))
+        if unwrap(optimizer) is not self._own_optimizer or plan.peak_lr not in rates:
+            plan = replace(plan, peak_lr=max(rates))  # The optimizer brings rates of its own.
+        if plan.schedule is None and plan.record.cooldown is None:
+            warmup, settings = stock.warmup_steps(plan.flags, plan.run), stock.settings(plan.flags, plan.run)
+            in_steps = overriding(self.args, get_warmup_steps=lambda _: warmup, lr_scheduler_kwargs=settings)
+            with stock.explaining_errors(plan.flags), in_steps:
+                stock_scheduler = super().create_scheduler(plan.run.steps, optimizer)
         self.plan = plan
-        if plan.schedule is None and plan.cooldown is None:
-            shown = {
-                "get_warmup_steps": lambda _: plan.stock_warmup(),
-                "lr_scheduler_kwargs": plan.stock_settings(in_steps=True),
-            }
-            with plan.building_stock_schedule(), overriding(self.args, **shown):
-                stock = super().create_scheduler(plan.run.steps, optimizer)
-        self.own_scheduler(building.build_scheduler(plan, optimizer, stock))
-        self.group_settings = resuming.settings_of(optimizer)
+        self.use_scheduler_for_this_run(building.build_scheduler(plan, optimizer, stock_scheduler))
+        self.group_settings = optimizer_state.settings_of(optimizer)
         logger.info("Schedule for %s steps: %s", f"{num_training_steps:,}", plan.schedule_text())
         for caution in advice.cautions(plan, num_training_steps):
             logger.warning(caution)
@@ -248,25 +241,27 @@ class TrainerMixin(Hooks):
         with overriding(self, compute_loss=weighted):
             return super().training_step(*args, **kwargs)
 
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "learning_rate" in logs:
+            logs.update(self.group_rates)
+        super().log(logs, *args, **kwargs)
+
     # Evaluation.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self.unbiased_weights():
+        with precision.unbiased_weights(self):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with self.unbiased_weights():
+        with precision.unbiased_weights(self):
             return super().predict(*args, **kwargs)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "learning_rate" in logs:
-            logs.update(getattr(self, "group_rates", {}))
-        super().log(logs, *args, **kwargs)
 
-
-def _overridden(trainer: Any, method: str, *known: type) -> bool:
-    """Whether anything but the ``known`` classes defines the method."""
-    return any(method in vars(owner) for owner in (trainer, *type(trainer).__mro__) if owner not in known)
+def _overridden(trainer: Any, method: str) -> bool:
+    """Whether anything but the stock Trainer defines the method."""
+    return any(
+        method in vars(owner) for owner in (trainer, *type(trainer).__mro__) if owner is not transformers.Trainer
+    )
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -21,7 +21,7 @@ def private_bytes() -> int:
 def rank_main() -> None:
     """Run the command, with the libraries' checks for a GPU lifted, up to its first trial step."""
     from hf_lr_extras.esm.pretraining import timing
-    from hf_lr_extras.trainer.engines import leave_together
+    from hf_lr_extras.trainer.launch import leave_together
 
     sizes = [private_bytes()]
 

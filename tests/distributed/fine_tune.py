@@ -4,7 +4,7 @@ import math
 import os
 import sys
 
-from hf_lr_extras.trainer.engines import leave_together
+from hf_lr_extras.trainer.launch import leave_together
 from tests.helpers import examples, make_trainer, tiny_model
 
 if __name__ == "__main__":

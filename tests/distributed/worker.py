@@ -21,7 +21,7 @@ from hf_lr_extras import AdamW, Muon, RAdam, get_scheduler
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.scheduler import unwrap
-from hf_lr_extras.trainer.engines import leave_together
+from hf_lr_extras.trainer.launch import leave_together
 from scripts.sweep import checks, tiny_models
 from tests.esm.test_model import packed_batch
 from tests.helpers import Stream, examples, make_trainer, random_esm, random_masks, same_weights, tiny_model

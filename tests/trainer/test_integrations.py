@@ -9,7 +9,7 @@ import transformers
 from hf_lr_extras import ArgumentsMixin, RAdam, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerMixin
 from hf_lr_extras.esm.model.loading import build_tokenizer
 from hf_lr_extras.scheduler import unwrap
-from hf_lr_extras.trainer import engines
+from hf_lr_extras.trainer import deepspeed_launch, engines
 from tests.helpers import Stream, examples, make_trainer, same_weights, tiny_model
 from tests.trainer.test_arguments import arguments
 
@@ -157,4 +157,4 @@ def test_deepspeed_decides_the_precision_unless_it_says_auto(tmp_path, monkeypat
     (tmp_path / "ds.json").write_text(json.dumps(config))
     if launched:
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
-    assert {engines.precision_of_deepspeed(each) for each in (config, str(tmp_path / "ds.json"))} == {precision}
+    assert {deepspeed_launch.precision(each) for each in (config, str(tmp_path / "ds.json"))} == {precision}

@@ -1,5 +1,6 @@
 """The flags of ``hf-lr-extras pretrain``."""
 
+import argparse
 import math
 import os
 from dataclasses import dataclass
@@ -12,16 +13,21 @@ from huggingface_hub import constants
 
 from hf_lr_extras.esm.pretraining import presets, recipes
 from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.plan.record import Record
 from hf_lr_extras.settings import InputError, unknown
-from hf_lr_extras.trainer.arguments import TrainingArguments, flag
-from hf_lr_extras.trainer.engines import precision_of_deepspeed
+from hf_lr_extras.trainer import deepspeed_launch
+from hf_lr_extras.trainer.arguments import LIMIT_LEFT_OUT, TrainingArguments
+from hf_lr_extras.trainer.fields import flag
 
 _METRICS = ("loss", "perplexity", "accuracy", "spearman")
 _BY_TOKENS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 REFUSED = {
     **dict.fromkeys((*_BY_TOKENS, "auto_find_batch_size"), "give --tokens_per_step, and --tokens_per_batch for memory"),
     **dict.fromkeys(("torch_compile_mode", "torch_compile_backend"), "use --torch_compile alone"),
-    **dict.fromkeys(("label_smoothing_factor", "train_sampling_strategy"), "the loss and the order are ESM-2's"),
+    **dict.fromkeys(
+        ("label_smoothing_factor", "neftune_noise_alpha", "train_sampling_strategy"),
+        "the inputs, their order and the loss are ESM-2's",
+    ),
 }
 """Stock flags that a run could not honour, and what to do instead."""
 WITHOUT_EFFECT = (
@@ -59,17 +65,17 @@ class PretrainArguments(TrainingArguments):
     tokens_per_step: int | None = flag("Tokens in one update, over all devices. Default: the preset's.")
     tokens_per_batch: int | None = flag("The most tokens that one device holds at once. Default: what fits its memory.")
     cluster_file: str | None = flag("MMseqs2's TSV: draw a cluster, then a member, and hold out whole clusters.")
-    validation_share: float = flag("The share to hold out, up to 10,000 proteins or clusters. Default: 0.05.", 0.05)
+    validation_share: float | None = flag("The share to hold out, up to 10,000 proteins or clusters. Default: 0.05.")
     max_eval_samples: int | None = flag("Evaluate on no more proteins than this.")
     sequence_column: str | None = flag("A table's column of sequences. Default: found by name or content.")
     allow_nucleotides: bool = flag("Accept a file that looks like DNA or RNA.", False)
     cache_dir: str | None = flag("Where prepared corpora are kept. Default: in the Hugging Face cache.")
 
     output_dir: str = flag("Where the model and its checkpoints go. Default: trainer_output.", "trainer_output")
-    seed: int = flag("Decides the initial weights, the order and the masks. Default: 42.", 42)
+    seed: int | None = flag("Decides the initial weights, the order and the masks. Default: 42.")
     resume_from_checkpoint: str | None = flag("A checkpoint to branch from. Default: the output folder's newest.")
     report_to: list[str] | str | None = flag("Trackers, such as wandb or tensorboard. Default: none.", "none")
-    save_steps: float = flag("Steps between checkpoints, which are 30 minutes apart at most. Default: 500.", 500)
+    save_steps: float | None = flag("Steps between checkpoints, which are 30 minutes apart at most. Default: 500.")
     gradient_checkpointing: bool | None = flag("Recompute activations, to save memory.")
     lr_scheduler_kwargs: dict | str | None = flag("The schedule's settings, as '{\"min_lr\": 0}'.")
     optim_args: str | None = flag('The optimizer\'s other settings, as "state_bits=8".')
@@ -85,9 +91,11 @@ class PretrainArguments(TrainingArguments):
     eval_on_start: bool | None = flag("Evaluate the starting model. Default: with --model_name_or_path or --mutations.")
     logging_steps: float | None = flag("Steps between log lines. Default: 50, or fewer in a short run.")
     eval_strategy: str | None = flag("no, steps or epoch. Default: steps. The end of a run is always evaluated.")
-    eval_steps: float | None = flag("Steps between evaluations. Default: 500.", 500)
-    save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", 3)
+    eval_steps: float | None = flag("Steps between evaluations. Default: 500.")
+    save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", LIMIT_LEFT_OUT)
     ddp_find_unused_parameters: bool | None = flag("Passed to DDP. Default: False.", False)
+    run_defaults: dict | None = flag(argparse.SUPPRESS)
+    """The defaults in the run's record. Without them, those of a new run with these flags hold."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,82 +105,71 @@ class PretrainArguments(TrainingArguments):
                 "hf_lr_extras.esm`, or choose one with CUDA_VISIBLE_DEVICES"
             )
 
-    def plan(self, defaults: dict[str, Any] | None = None) -> Plan:
-        return recipes.plan_pretraining(self.typed_flags(), defaults)
+    def record(self) -> Record:
+        typed = self.typed_flags()
+        return Record(typed, typed.pop("run_defaults")) if "run_defaults" in typed else recipes.new_record(typed)
 
-    def settle(self) -> None:
+    def check(self, plan: Plan) -> None:
         if not (self.train_file or self.dataset_name or (self.validation_file and self.model_name_or_path)):
             raise InputError(
                 "give --train_file or --dataset_name; or, to evaluate, --model_name_or_path and --validation_file"
             )
         for name, advice in REFUSED.items():
-            if getattr(self, name) != self.__dataclass_fields__[name].default:
+            if name in plan.record.typed and plan.record.typed[name] != self.default_flags().get(name):
                 raise InputError(f"--{name} does not apply here: {advice}")
-        metric = self.metric_for_best_model and self.metric_for_best_model.removeprefix("eval_")
-        if metric and metric not in _METRICS:
-            raise unknown("metric_for_best_model", metric, _METRICS)
+        if self._metric and self._metric not in _METRICS:
+            raise unknown("metric_for_best_model", self._metric, _METRICS)
 
-        super().settle()
+    @property
+    def _metric(self) -> str | None:
+        return self.metric_for_best_model and self.metric_for_best_model.removeprefix("eval_")
+
+    def fill_derived_flags(self) -> None:
+        super().fill_derived_flags()
         deepspeed = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         use_cpu = self.use_cpu or not (torch.accelerator.is_available() or deepspeed)
         cuda = torch.cuda.is_available() and not use_cpu
-        launched = precision_of_deepspeed(self.deepspeed) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        launched = (
+            deepspeed_launch.precision(self.deepspeed) or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        )
         precision_chosen = self.fp16 or launched
         evaluates = bool(self.validation_file or self.validation_share)
         if self.mutations and not evaluates:
             raise InputError("--mutations is followed at each evaluation, so it needs proteins to evaluate on")
         unless_typed = {
             "bf16": cuda and not precision_chosen and torch.cuda.is_bf16_supported(including_emulation=False),
-            "greater_is_better": metric and metric in ("accuracy", "spearman"),
+            "greater_is_better": self._metric and self._metric in ("accuracy", "spearman"),
             "eval_strategy": "steps" if evaluates else "no",
             "logging_steps": 50,
             "eval_on_start": evaluates and bool(self.model_name_or_path or self.mutations),
-            "num_train_epochs": 1.0,
         }
-        self.write(
-            **{name: value for name, value in unless_typed.items() if getattr(self, name) is None},
+        typed = self.typed_flags()
+        self.fill(
+            **{name: value for name, value in unless_typed.items() if name not in typed},
             use_cpu=use_cpu,
-            do_eval=self.do_eval,  # transformers is about to set it.
             torch_compile=False,  # Compiling the whole model would start again for every batch of proteins.
-            ignore_data_skip=True,  # Our steps are found directly.
-            include_num_input_tokens_seen="no",  # We count them ourselves.
+            ignore_data_skip=True,  # A step's data follows from its number, so nothing has to be skipped.
+            include_num_input_tokens_seen="no",  # TokenBudgetTrainer counts the tokens.
         )
 
-    def show(self, plan: Plan) -> None:
-        super().show(plan)
+    def fill_from(self, plan: Plan) -> None:
+        super().fill_from(plan)
         typed, steps, per_epoch = self.typed_flags(), plan.steps, plan.run.steps_per_epoch
-        self.write(
-            tokens_per_step=plan.flags.tokens_per_step, max_length=typed["max_length"] or plan.defaults["max_length"]
-        )
         if steps and per_epoch:
             interval = max(each for each in (1, 2, 5, 10, 25, 50) if each <= max(steps / 20, 1))
-            self.write(max_steps=steps, logging_steps=typed["logging_steps"] or interval)
+            self.fill(max_steps=steps, logging_steps=typed.get("logging_steps", interval))
         for event in ("logging", "eval", "save"):  # To the stock loop the whole run is one epoch.
-            if per_epoch and typed[f"{event}_strategy"] == "epoch":
+            if per_epoch and typed.get(f"{event}_strategy") == "epoch":
                 by_steps = type(getattr(self, f"{event}_strategy"))("steps")
-                self.write(**{f"{event}_strategy": by_steps, f"{event}_steps": math.ceil(per_epoch)})
+                self.fill(**{f"{event}_strategy": by_steps, f"{event}_steps": math.ceil(per_epoch)})
 
     @property
     def place_model_on_device(self) -> bool:
-        return False  # It is built empty, and filled once its engine is known.
-
-    def command(self) -> dict[str, Any]:
-        """The typed flags that a cooldown takes over. Where this run is saved and started from is not among them."""
-        own = ("output_dir", "resume_from_checkpoint", "cooldown", "run_name", "push_to_hub", "local_rank", "debug")
-        typed = {name: value for name, value in self.typed_flags().items() if value not in (None, [])}
-        changed = {name: value for name, value in typed.items() if value != self.__dataclass_fields__[name].default}
-        fit = {name: value for name, value in changed.items() if isinstance(value, str | int | float | list | dict)}
-        return {name: value for name, value in fit.items() if name not in own and not name.startswith("hub_")}
-
-    @property
-    def only_evaluates(self) -> bool:
-        typed = self.typed_flags()
-        has_length = typed["max_steps"] is not None or typed["num_train_epochs"] is not None
-        return bool(self.model_name_or_path and typed["do_eval"] and not self.do_train and not has_length)
+        return False  # The model is built empty, and gets its weights once the engine is known.
 
     @property
     def compile_layers(self) -> bool:
-        typed = self.typed_flags()["torch_compile"]
+        typed = self.typed_flags().get("torch_compile")
         return self.device.type == "cuda" and bool(find_spec("triton")) if typed is None else typed
 
     @property

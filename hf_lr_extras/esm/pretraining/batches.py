@@ -76,11 +76,11 @@ class TrainingSteps:
     packer: Packer
     stages: Stages
     target_shares: tuple[float, float] = (TARGET_SHARE, TARGET_SHARE)
-    """At the run's start and at its end."""
+    """The share of targets at the run's start and at its end."""
     steps: int = 1
-    """Those of the schedule, which a cooldown does not change."""
+    """The length of the schedule, which a cooldown does not change."""
     follows_tokens: bool = False
-    """Whether they are steps of the first stage's size."""
+    """Whether the schedule counts steps of the first stage's size."""
 
     @property
     def steps_per_epoch(self) -> Fraction:
@@ -93,7 +93,7 @@ class TrainingSteps:
         return self._first_token(step) / self.mixture.tokens_per_epoch
 
     def target_share(self, step: int) -> float:
-        position = self.stages.tokens_at(step) / self.stages[0].tokens_per_step if self.follows_tokens else step
+        position = float(self.stages.schedule_position(step, self.follows_tokens))
         first, last = self.target_shares
         return first + (last - first) * min(position / self.steps, 1)
 

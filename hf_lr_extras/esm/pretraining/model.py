@@ -1,15 +1,48 @@
-"""The masked-LM head on the packed encoder. The class keeps the stock name, because saved configs go by name."""
+"""The model that a run trains: its config and first weights, and the masked-LM head on the packed encoder."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import transformers
 from transformers.models.esm import modeling_esm as stock
 
+from hf_lr_extras.esm.model import initial, loading
+from hf_lr_extras.esm.model.alphabets import ALPHABETS, Alphabet
 from hf_lr_extras.esm.model.encoder import EsmLayer, encode, rotary_of
 from hf_lr_extras.esm.model.packed import Packed
+from hf_lr_extras.esm.pretraining import presets, recipes
+from hf_lr_extras.esm.pretraining.initialization import initialized
+from hf_lr_extras.plan.record import Record
+from hf_lr_extras.settings import InputError
+
+
+class ModelSpec(NamedTuple):
+    config: Any
+    alphabet: Alphabet
+
+    @classmethod
+    def of(cls, record: Record) -> "ModelSpec":
+        if name := record.typed.get("model_name_or_path"):
+            config, alphabet = loading.describe(name, record.typed.get("alphabet"))
+        else:
+            alphabet = ALPHABETS[record.values["alphabet"]]
+            config = loading.custom_config(presets.shape_settings(record.typed), alphabet)
+        longest = recipes.max_length(record.values)
+        if config.position_embedding_type == "absolute" and longest > loading.window(config):
+            raise InputError(f"max_length is {longest}, but the model has only {loading.window(config)} positions")
+        return cls(config, alphabet)
+
+    def first_weights(self, args: Any) -> initial.Weights:
+        if args.model_name_or_path is None:
+            return initialized(initial.seeded_weights(self.config, args.seed), self.config, args.initialization)
+        transformers.set_seed(args.seed)  # The seed initialises the contact head, if the saved model has none.
+        return iter(loading.released_model(args.model_name_or_path, self.config).state_dict().items())
 
 
 class EsmForMaskedLM(stock.EsmForMaskedLM):
-    """``model(packed=batch)`` gives the logits at the batch's rows. Any other call is the stock one."""
+    """``model(packed=batch)`` gives the logits at the batch's rows. Any other call is the stock one.
+
+    The class keeps the stock name, because a saved config names its class.
+    """
 
     compile_layers = False
 

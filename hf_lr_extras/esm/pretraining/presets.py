@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from hf_lr_extras.settings import InputError, Number, Settings, Whole, read_mapping, unknown
+from hf_lr_extras.settings import InputError, Number, Settings, Whole, parse_mapping, read_mapping, unknown
 
 
 class Shape(NamedTuple):
@@ -56,13 +56,13 @@ class _Shape(Settings):
 
 
 def shape_settings(typed: Mapping[str, Any]) -> dict[str, Any]:
-    """What ``--model_size`` says of a new model's config: a preset's shape, or the content of a file."""
+    """What ``--model_size`` says of a new model's config: a preset's shape, or settings in a file or as JSON."""
     size = str(typed.get("model_size") or "tiny")
     if (shape := PRESETS[size].shape if size in PRESETS else None) is not None:
         return {"num_hidden_layers": shape.layers, "hidden_size": shape.width, "num_attention_heads": shape.heads}
-    if not size.lower().endswith((".json", ".yaml", ".yml")):
+    if not (size.startswith("{") or size.lower().endswith((".json", ".yaml", ".yml"))):
         raise unknown("model_size", size, PRESETS)
-    settings = read_mapping(size)
+    settings = parse_mapping(size, "model_size") if size.startswith("{") else read_mapping(size)
     checked = _Shape.parse({key: settings[key] for key in settings.keys() & _Shape.model_fields}, size)
     if checked.hidden_size % (2 * checked.num_attention_heads):
         raise InputError(f"{size}: hidden_size should be a multiple of twice num_attention_heads, for rotary positions")
@@ -70,7 +70,7 @@ def shape_settings(typed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def model_label(typed: Mapping[str, Any]) -> str:
-    """What a new model is known by. A file may move, so it is known by its content."""
+    """``--model_size`` as it is recorded. A file may move or change, so its content is recorded."""
     size = str(typed.get("model_size") or "tiny")
     return size if size in PRESETS else json.dumps(shape_settings(typed), sort_keys=True, default=str)
 

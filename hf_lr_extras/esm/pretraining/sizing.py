@@ -1,6 +1,5 @@
-"""How long a run is, and how many tokens fit a device."""
+"""How many tokens fit a device."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,35 +7,11 @@ from typing import Any
 import torch
 
 from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
-from hf_lr_extras.log import logger
-from hf_lr_extras.plan.plan import Plan
-from hf_lr_extras.settings import InputError, RunError
-from hf_lr_extras.trainer.engines import sharding_engine, zero_stage
+from hf_lr_extras.settings import RunError
+from hf_lr_extras.trainer.deepspeed_launch import zero_stage
+from hf_lr_extras.trainer.engines import sharding_engine
 
-MOST_PASSES = 100
 _CPU_TOKENS, _MOST_GPU_TOKENS = 3072, 65_536
-
-
-def check_passes(plan: Plan, tokens_per_epoch: int, max_length: int) -> None:
-    """A preset's own length is for a cluster's data, so it is refused on little."""
-    steps, tokens_per_step = plan.steps, plan.flags.tokens_per_step
-    assert tokens_per_step
-    passes = (steps or math.inf) * tokens_per_step / tokens_per_epoch
-    if passes <= MOST_PASSES:
-        return
-    if plan.typed.keys() & {"max_steps", "num_train_epochs", "cooldown"}:
-        logger.warning("This run passes over the data %.0f times.", passes)
-        return
-
-    tokens = min(max(2 ** int(math.log2(max(tokens_per_epoch / 200, 1))), 2 * max_length), tokens_per_step)
-    cause = "--model_name_or_path comes with no length"
-    if steps:
-        cause = f"{steps:,} steps of {tokens_per_step:,} tokens would pass over the data {passes:,.0f} times"
-    steps = math.ceil(10 * tokens_per_epoch / tokens)
-    raise InputError(
-        f"{cause}. Give the run's length with --max_steps or --num_train_epochs. For ten passes over these "
-        f"{tokens_per_epoch:,} tokens: --tokens_per_step {tokens} --max_steps {steps}"
-    )
 
 
 def bytes_per_token(config: Any, recompute: bool, wide: bool) -> int:

@@ -1,21 +1,29 @@
-"""How long a run takes, from trial steps that change nothing."""
+"""Turning a length in time into steps, by trial steps that cannot change a weight."""
 
 import math
 import os
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from statistics import mean
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import broadcast_object_list
 
+from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.esm.pretraining.trainer import EsmTrainer, score_batch
 from hf_lr_extras.optim.adam import AdamW
 from hf_lr_extras.optim.muon import Muon
-from hf_lr_extras.trainer import engines
+from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.plan.record import Record
+from hf_lr_extras.settings import InputError
+from hf_lr_extras.trainer import engines, launch
+from hf_lr_extras.trainer.deepspeed_launch import zero_stage
 
 _MOST_BATCHES = 2
-"""Of a step with more, only these are timed."""
+"""At most this many batches of a step are timed."""
 _SAVED_BYTES = 12
 """For each parameter: its weight and two moments."""
 
@@ -28,7 +36,7 @@ class Speed(NamedTuple):
     save: float
 
     def per_step(self, trainer: EsmTrainer) -> float:
-        """With its share of the evaluations and saves that come at intervals."""
+        """A step's time with its share of the evaluations and saves that come at intervals."""
         args, seconds = trainer.args, self.step
         if args.eval_strategy == "steps" and args.eval_steps >= 1:
             seconds += self.evaluation / args.eval_steps
@@ -44,13 +52,26 @@ class Speed(NamedTuple):
         return (evaluations + args.eval_on_start) * self.evaluation + (saves + 0.5) * self.save + 1
 
 
-def can_measure(state: Any) -> bool:
-    """Under the other two, a model runs only once its engine has been started, with the run's length."""
-    return engines.zero_stage(state) != 3 and engines.sharding_engine(state) != "FSDP1"
+def turn_time_into_steps(
+    trainer: EsmTrainer, plan_for: Callable[[Record], Plan], first_step: int, started: float
+) -> None:
+    """Give the trainer a plan that ends when its time, counted from ``started``, is up."""
+    state, seconds = trainer.accelerator.state, trainer.plan.timeline.seconds
+    if zero_stage(state) == 3 or engines.sharding_engine(state) == "FSDP1":  # Their models run only once started.
+        raise InputError("max_steps: a length in time cannot be measured under ZeRO-3 or FSDP1; give tokens")
+    speed = measure(trainer, first_step, seconds)
+    if not first_step:  # The default size of a step may depend on how many tokens fit into the time.
+        tokens = steps_in(seconds, speed, trainer) * trainer.args.tokens_per_step
+        if (resized := recipes.with_step_for_length(trainer.plan.record, tokens=tokens)) != trainer.plan.record:
+            trainer.follow(plan_for(resized))
+            speed = measure(trainer, first_step, seconds)
+    [spent] = broadcast_object_list([time.monotonic() - started])
+    steps = first_step + steps_in(seconds - spent, speed, trainer)
+    trainer.follow(plan_for(replace(trainer.plan.record, fixed_steps=steps)))
 
 
-def measure(trainer: EsmTrainer, first_step: int, seconds: float | None, steps: int | None) -> Speed:
-    """Spend up to 5% of a run of so many ``seconds``, or 1% of one of so many ``steps``. All ranks agree."""
+def measure(trainer: EsmTrainer, first_step: int, seconds: float) -> Speed:
+    """Spend up to 5% of a run of so many ``seconds`` on trial steps. All ranks get the same result."""
     model, args = trainer.model, trainer.args
     if args.gradient_checkpointing:
         model.gradient_checkpointing_enable()
@@ -60,21 +81,20 @@ def measure(trainer: EsmTrainer, first_step: int, seconds: float | None, steps: 
     with torch.random.fork_rng([args.device] if args.device.type == "cuda" else []):
         while True:
             rounds.append(_trial_step(trainer, optimizer, first_step + len(rounds)))
-            spent, (step, _) = _now(trainer) - started, rounds[-1]
-            allowed = min(0.05 * seconds, 60) if seconds else min(0.01 * step * (steps or 0), 10)
-            if all(engines.on_any_process([spent > allowed, len(rounds) >= (3 if seconds else 2)], args.device)):
+            has_had_its_time = _now(trainer) - started > min(0.05 * seconds, 60)
+            if all(launch.on_any_process([has_had_its_time, len(rounds) >= 3], args.device)):
                 break
-    settled = rounds[(len(rounds) + 1) // 3 :]  # The first ones compile kernels and fill caches.
+    settled = rounds[(len(rounds) + 1) // 3 :]  # The first rounds compile kernels and fill caches.
     step, forward_per_token = map(mean, zip(*settled, strict=True))
     held_out = sum(each.tokens for each in trainer.eval_dataset.values()) if trainer.eval_dataset else 0
-    save = _seconds_to_write(args.output_dir, _SAVED_BYTES * trainer.parameter_count) if seconds else 0.0
+    save = _seconds_to_write(args.output_dir, _SAVED_BYTES * trainer.parameter_count)
     assay = trainer.assay.tokens * args.world_size if trainer.assay else 0
     times = torch.tensor([step, (held_out + assay) * forward_per_token, save], device=args.device)
     return Speed(*trainer.accelerator.reduce(times, "mean").tolist())
 
 
 def _idle_optimizer(trainer: EsmTrainer) -> torch.optim.Optimizer | None:
-    """One that takes as long as the run's, at a rate of 0. Under DeepSpeed its whole state might not fit."""
+    """An optimizer at a rate of 0 that takes as long as the run's. Under DeepSpeed, its whole state might not fit."""
     if trainer.is_deepspeed_enabled:
         return None
     kind, settings = trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
@@ -94,11 +114,12 @@ def _trial_step(trainer: EsmTrainer, optimizer: Any, number: int) -> list[float]
         with trainer.accelerator.autocast():
             loss, _ = score_batch(model, batch.to(trainer.args.device))
         forward += _now(trainer) - before
-        (loss * 0).backward()  # Nothing can overflow, which a rate of 0 would not hide.
+        loss.backward()
     passes, timed_tokens = _now(trainer) - fetched, max(step.tokens, 1) * len(timed) / len(step.batches)
     if engines.replicas(trainer) is not None:
         torch.distributed.all_reduce(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
     if optimizer is not None:
+        model.zero_grad(set_to_none=False)  # Even at a rate of 0, a gradient that overflowed would write NaN.
         optimizer.clip_next_step(1.0)
         optimizer.step()
     model.zero_grad()

@@ -13,19 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from hf_lr_extras.esm.assay import Assay
-from hf_lr_extras.esm.pretraining import folder, progress
-from hf_lr_extras.esm.pretraining.batches import EvaluationSteps, Packer
-from hf_lr_extras.esm.pretraining.masking import (
-    IGNORED,
-    Masked,
-    Tally,
-    diverged_loss,
-    perplexity,
-)
+from hf_lr_extras.esm.model import initial, loading
+from hf_lr_extras.esm.model.encoder import packs_exactly
+from hf_lr_extras.esm.pretraining import progress, recipes, sizing
+from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
+from hf_lr_extras.esm.pretraining.batches import EvaluationSteps, Packer, TrainingSteps
+from hf_lr_extras.esm.pretraining.masking import IGNORED, Masked, Tally, diverged_loss, perplexity
+from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM, ModelSpec
+from hf_lr_extras.esm.pretraining.proteins import Data
+from hf_lr_extras.esm.pretraining.publishing import writing
+from hf_lr_extras.log import logger
 from hf_lr_extras.plan.plan import Plan
-from hf_lr_extras.settings import RunError
+from hf_lr_extras.settings import InputError, RunError
 from hf_lr_extras.trainer import engines, sharding
 from hf_lr_extras.trainer.guard import MOST_SKIPS_IN_A_ROW
 from hf_lr_extras.trainer.overriding import overriding
@@ -39,23 +41,61 @@ def score_batch(model: torch.nn.Module, batch: Masked) -> tuple[Tensor, Tensor]:
     return F.cross_entropy(logits, batch.labels, reduction="sum"), (logits.argmax(-1) == batch.labels).sum()
 
 
+@contextmanager
+def _as_input_errors() -> Iterator[None]:
+    """transformers raises these for flags that clash, or that need another package."""
+    try:
+        yield
+    except (ImportError, RuntimeError, ValueError) as error:
+        if isinstance(error, RuntimeError) and "install" not in str(error):
+            raise
+        raise InputError(str(error).strip()) from error
+
+
 class EsmTrainer(TokenBudgetTrainer):
     seconds_between_saves = 30 * 60
+    hidden_matrices = r"\.layer\.\d+\.(?!.*embed)"
+    """The fast recipe was tuned with the whole head under AdamW."""
     control: Any
-    packer: Packer
-    assay: Assay | None
-    no_context_perplexity: float
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, args: PretrainArguments, plan: Plan, spec: ModelSpec, data: Data, assay: Assay | None) -> None:
+        """A trainer with its model on the device. Without ``data.training``, it can only evaluate."""
+        unset_hf_deepspeed_config()  # Or transformers would partition the models below for ZeRO-3 by itself.
+        args.fill_from(plan)
+        weights, model = spec.first_weights(args), EsmForMaskedLM.adopt(initial.empty_model(spec.config))
+        model.compile_layers = args.compile_layers
+        if not packs_exactly(spec.config):
+            logger.info("This is not a plain ESM-2 model, so it runs on the stock, padded forward pass.")
+        with _as_input_errors():
+            self.get_optimizer_cls_and_kwargs(args, model)  # Its errors should not wait until train() is called.
+            tokenizer = loading.build_tokenizer(spec.alphabet)
+            super().__init__(model, args, eval_dataset=data.held_out or None, processing_class=tokenizer)
         self.remove_callback(PrinterCallback)
         if self.pop_callback(ProgressCallback):
             self.add_callback(progress.Bar)
         self.add_callback(progress.Lines)
+
+        assert args.max_length
+        tokens = sizing.tokens_per_batch(args, model, self.accelerator.state)
+        self.packer = Packer(args.max_length, tokens, args.process_index, args.world_size, spec.alphabet)
+        self.eval_dataset = {name: EvaluationSteps(each, self.packer) for name, each in data.held_out.items()}
+        self.data, self.assay, self.parameter_count = data, assay, model.num_parameters()
         self.evaluations: dict[int, dict[str, float]] = {}
-        self.parameter_count = self.model.num_parameters()
         self._diverged_steps = 0
         self._start_interval()
+        if data.training is not None:
+            engines.check_engine(plan, self.accelerator.state)
+            self.follow(plan)
+        sharding.materialize(model, weights, self.accelerator, shard=data.training is not None)
+
+    def follow(self, plan: Plan) -> None:
+        """Take the plan's flags, and the steps that it makes of the data."""
+        super().follow(plan)
+        assert self.data.training is not None
+        timeline, shares = plan.timeline, recipes.masking_of(plan.record)
+        self.train_dataset = TrainingSteps(
+            self.data.training, self.packer, timeline.stages, shares, plan.run.steps or 1, timeline.follows_tokens
+        )
 
     def _start_interval(self) -> None:
         self._correct = torch.zeros((), dtype=torch.int64, device=self.args.device)
@@ -104,24 +144,16 @@ class EsmTrainer(TokenBudgetTrainer):
     def is_healthy(self) -> bool:
         return super().is_healthy() and self.current_loss() <= diverged_loss(self.model.config)
 
-    def _split_for_muon(self, optimizer: Any) -> None:
-        """The fast recipe was tuned with the whole head under AdamW."""
-        optimizer.defaults["hidden_matrices"] = optimizer.defaults["hidden_matrices"] or r"\.layer\.\d+\.(?!.*embed)"
-        super()._split_for_muon(optimizer)
+    def check_not_diverged(self) -> None:
+        if not (loss := self.current_loss()) <= diverged_loss(self.model.config):
+            raise self.divergence(loss)
 
-    def _read_plan(self) -> Plan:
-        return self.plan  # The command has made it, from more than the flags.
-
-    def checkpoint_record(self) -> dict[str, Any]:
-        share = self.train_dataset.target_share(self.state.global_step)
-        return super().checkpoint_record() | {"command": self.args.command(), "target_share": share}
-
-    def choose_checkpoint(self, request: Any) -> Path | None:
-        return request or None  # The command has chosen and checked it.
+    def manifest_entries(self) -> dict[str, Any]:
+        return super().manifest_entries() | {"target_share": self.train_dataset.target_share(self.state.global_step)}
 
     @contextmanager
     def saving(self, checkpoint: Path) -> Iterator[None]:
-        with folder.writing(checkpoint), super().saving(checkpoint):
+        with writing(checkpoint), super().saving(checkpoint):
             yield
 
     def save_final_model(self, target: Path) -> None:
@@ -144,10 +176,10 @@ class EsmTrainer(TokenBudgetTrainer):
 
     @contextmanager
     def pushing(self) -> Iterator[None]:
-        """transformers uploads the output folder after copying the checkpoint's model into it, so it gets another."""
+        """transformers copies a checkpoint's model into ``output_dir`` and uploads that, so it is given a subfolder."""
         uploaded = Path(self.args.output_dir, "_hub")
         uploaded.mkdir(exist_ok=True)
-        with folder.writing(uploaded), overriding(self.args, output_dir=str(uploaded)):
+        with writing(uploaded), overriding(self.args, output_dir=str(uploaded)):
             yield
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -155,7 +187,7 @@ class EsmTrainer(TokenBudgetTrainer):
             logs["loss"] = sum(self._losses) / len(self._losses) if self._losses else math.nan
             logs |= {
                 "perplexity": perplexity(logs["loss"]),
-                "no_context_perplexity": self.no_context_perplexity,
+                "no_context_perplexity": self.data.no_context,
                 "accuracy": self.accelerator.reduce(self._correct, "sum").item() / max(self._targets, 1),
             }
             self._start_interval()

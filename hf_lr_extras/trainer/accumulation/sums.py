@@ -10,7 +10,7 @@ from hf_lr_extras.log import logger
 from hf_lr_extras.optim.probing import without_side_effects
 from hf_lr_extras.trainer.accumulation.counts import tensors_in
 from hf_lr_extras.trainer.accumulation.terms import IGNORED
-from hf_lr_extras.trainer.engines import on_any_process
+from hf_lr_extras.trainer.launch import on_any_process
 
 
 def doubles_with_batch(trainer: Any, loss_of: Callable[[Any, Any], Tensor], batch: Any) -> bool:

@@ -21,7 +21,7 @@ from hf_lr_extras.trainer.accumulation.counts import (
 )
 from hf_lr_extras.trainer.accumulation.shares import MicroBatches, Shares
 from hf_lr_extras.trainer.accumulation.terms import Term, loss_terms
-from hf_lr_extras.trainer.engines import on_any_process
+from hf_lr_extras.trainer.launch import on_any_process
 from hf_lr_extras.trainer.overriding import overriding
 
 _AFTER_ALL_OTHERS = 10

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from hf_lr_extras.trainer.checkpoints.generators import Generators, States, without_globals
-from hf_lr_extras.trainer.checkpoints.preemption import PatientLoader, make_patient
+from hf_lr_extras.trainer.checkpoints.preemption import SignalIgnoringLoader, make_workers_ignore_signals
 from hf_lr_extras.trainer.overriding import overriding
 
 _WORKER_OPTIONS = (
@@ -36,7 +36,7 @@ class Feed:
         self._fetches = 0
 
     def close(self) -> None:
-        if isinstance(self._source, PatientLoader):
+        if isinstance(self._source, SignalIgnoringLoader):
             self._source.stop_workers()
 
     def _mark_fetch(self, batch: int) -> None:
@@ -115,7 +115,7 @@ class IndexedFeed(Feed):
         )
         self._batches, self._requests = _Batches(inner.dataset, inner.collate_fn), _Replacement(iter(()))
         options = {name: getattr(inner, name) for name in _WORKER_OPTIONS}
-        self._source = PatientLoader(
+        self._source = SignalIgnoringLoader(
             self._batches, None, sampler=self._requests, collate_fn=unchanged, generator=torch.Generator(), **options
         )
 
@@ -183,7 +183,7 @@ class StreamFeed(Feed):
     def __init__(self, loader: Any, seed: int, rank: int) -> None:
         super().__init__(loader, seed, rank)
         self.generators = Generators(collator=self.inner.collate_fn)
-        make_patient(loader)
+        make_workers_ignore_signals(loader)
 
     def restore(self, states: States) -> None:
         self.generators.search()

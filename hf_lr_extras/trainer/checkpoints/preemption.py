@@ -1,4 +1,4 @@
-"""Outliving SIGTERM until the next step boundary, in the training process and in its data workers."""
+"""Outliving SIGTERM and Ctrl-C until the next step boundary, in the training process and in its data workers."""
 
 import multiprocessing
 import os
@@ -14,15 +14,16 @@ from torch.utils.data import DataLoader
 from hf_lr_extras.trainer.overriding import overriding
 
 EXIT_STATUS = 128 + signal.SIGTERM
+_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 class Listener:
-    """Notes SIGTERM instead of dying of it."""
+    """Notes SIGTERM and a first Ctrl-C, so that the run can save before it ends."""
 
     active: ClassVar["Listener | None"] = None
 
     def __init__(self) -> None:
-        self.signalled = False
+        self.received: set[int] = set()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -31,16 +32,25 @@ class Listener:
             return
         _stop_listening_in_forks()
         self.workers_stay = multiprocessing.RawValue("b", True)
-        self.previous_handler = signal.signal(signal.SIGTERM, self._note) or signal.SIG_DFL
+        has_own_interrupt = signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        numbers = _SIGNALS - {signal.SIGINT} if has_own_interrupt else _SIGNALS
+        self._previous = {number: signal.signal(number, self._note) or signal.SIG_DFL for number in numbers}
         outer, Listener.active = Listener.active, self
         try:
             yield
         finally:
             Listener.active, self.workers_stay.value = outer, False
-            signal.signal(signal.SIGTERM, self.previous_handler)
+            self.restore_handlers()
 
-    def _note(self, *_: Any) -> None:
-        self.signalled = True
+    def restore_handlers(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: Any) -> None:
+        self.received.add(number)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
 
 
 @cache
@@ -49,39 +59,39 @@ def _stop_listening_in_forks() -> None:
 
     def in_child() -> None:
         if Listener.active is not None:
-            signal.signal(signal.SIGTERM, Listener.active.previous_handler)
+            Listener.active.restore_handlers()
             Listener.active = None
 
     if os.name == "posix":
-        # A signal that came before the handler is put back would be lost, so it waits.
-        os.register_at_fork(before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=in_child)
-        os.register_at_fork(after_in_child=_release_sigterm)
+        # A signal that came before the handler is put back would be lost, so signals are blocked until then.
+        os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=in_child)
+        os.register_at_fork(after_in_child=_release_signals)
 
 
 _masks = threading.local()
 
 
-def _hold_sigterm() -> None:
-    _masks.__dict__.setdefault("stack", []).append(signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}))
+def _hold_signals() -> None:
+    _masks.__dict__.setdefault("stack", []).append(signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS))
 
 
-def _release_sigterm() -> None:
+def _release_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _masks.stack.pop())
 
 
-class PatientLoader(DataLoader):
-    """A loader whose workers go on through a SIGTERM to the whole process group, while a run is listening."""
+class SignalIgnoringLoader(DataLoader):
+    """A loader whose workers ignore SIGTERM and Ctrl-C to the whole process group, while a run is listening."""
 
     def __iter__(self) -> Any:
         if Listener.active is None or not self.num_workers or os.name != "posix":
             return super().__iter__()
         start_worker = partial(_start_worker, Listener.active.workers_stay, self.worker_init_fn)
-        _hold_sigterm()  # Workers inherit that, until their handler is in place.
+        _hold_signals()  # Workers inherit the blocked signals, and unblock them once their handler is in place.
         try:
             with overriding(self, worker_init_fn=start_worker):
                 return super().__iter__()
         finally:
-            _release_sigterm()
+            _release_signals()
 
     def stop_workers(self) -> None:
         """Left to the garbage collector, workers that persist would each hold the process up for seconds."""
@@ -93,14 +103,15 @@ def _start_worker(stay: Any, initialise: Callable[[int], None] | None, worker_id
         if not stay.value:
             os._exit(0)
 
-    signal.signal(signal.SIGTERM, leave_once_the_run_has_ended)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    for number in _SIGNALS:
+        signal.signal(number, leave_once_the_run_has_ended)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     if initialise is not None:
         initialise(worker_id)
 
 
-def make_patient(loader: Any) -> None:
-    """Turn a plain torch loader, or the one inside Accelerate's, into a ``PatientLoader``."""
+def make_workers_ignore_signals(loader: Any) -> None:
+    """Turn a plain torch loader, or the one inside Accelerate's, into a ``SignalIgnoringLoader``."""
     inner = getattr(loader, "base_dataloader", loader)
     if type(inner) is DataLoader and inner.num_workers:
-        inner.__class__ = PatientLoader
+        inner.__class__ = SignalIgnoringLoader

@@ -18,7 +18,7 @@ from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.checkpoints import store
 from hf_lr_extras.trainer.checkpoints.feeds import IndexedFeed, StreamFeed, unchanged
 from hf_lr_extras.trainer.checkpoints.generators import plain
-from hf_lr_extras.trainer.checkpoints.preemption import PatientLoader
+from hf_lr_extras.trainer.checkpoints.preemption import SignalIgnoringLoader
 
 NO_EPOCH_LEFT = sys.maxsize, 0
 
@@ -26,7 +26,7 @@ NO_EPOCH_LEFT = sys.maxsize, 0
 def can_replay(loader: Any) -> bool:
     """Other kinds of loader, and those without automatic batching, look after their own position."""
     inner = getattr(loader, "base_dataloader", loader)
-    return type(inner) in (DataLoader, PatientLoader) and inner.batch_sampler is not None
+    return type(inner) in (DataLoader, SignalIgnoringLoader) and inner.batch_sampler is not None
 
 
 class _Once(IterableDataset):
@@ -58,7 +58,7 @@ class Replay:
     def _file(self, folder: Path) -> Path:
         return folder / f"data_state_{self.args.process_index}.pth"
 
-    def record(self) -> dict[str, Any]:
+    def position(self) -> dict[str, Any]:
         return {"batching": self._batching(), "epoch_starts": self.epoch_starts, "at_epoch_end": self._at_epoch_end}
 
     def save(self, folder: Path) -> None:

@@ -1,7 +1,10 @@
-"""A save by all processes together, in turn or out of it: on SIGTERM, or when the last one is too old."""
+"""Saving a checkpoint on all processes together: when it is due, on a signal, or when the last one is too old."""
 
+import io
 import math
+import pickle
 import re
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,20 +13,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from hf_lr_extras.files import read_json
 from hf_lr_extras.log import logger
+from hf_lr_extras.plan import record
 from hf_lr_extras.settings import converted
-from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.trainer.checkpoints import saved_arguments, store
+from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
+from hf_lr_extras.trainer.checkpoints.choice import Readers
 from hf_lr_extras.trainer.checkpoints.preemption import EXIT_STATUS, Listener
 from hf_lr_extras.trainer.checkpoints.rises import LossWatch
-from hf_lr_extras.trainer.engines import on_any_process
+from hf_lr_extras.trainer.launch import on_any_process
 from hf_lr_extras.trainer.overriding import overriding
 
 _MOST_UNREAD_LOSSES = 500
 _WRITER = re.compile(r"(?:/__|pp_rank_|_state_)(\d+)[_.]")
 """The rank in the name of a file that each process writes for itself."""
+
+
+def resuming_processes() -> Readers:
+    """All processes, about to resume. One process on each machine reads the whole checkpoint."""
+    return Readers(gather_object, compares_checksums=PartialState().is_local_main_process, needs_optimizer=True)
 
 
 class Saver:
@@ -45,11 +56,11 @@ class Saver:
     def listening(self) -> AbstractContextManager[None]:
         return self._listener.listening() if self._run_saves else nullcontext()
 
-    def resume(self, folder: Path) -> None:
-        """Go on from a checkpoint, and say so if its loss had risen."""
-        self.note(folder)
-        self._noted_step = read_json(folder / store.TRAINER_STATE)["global_step"]
-        self.loss_watch = converted("loss_watch", LossWatch, store.read_manifest(folder).get("loss_watch", {}))
+    def resume(self, start: Checkpoint) -> None:
+        """Go on from a checkpoint, and say so if the loss had risen before it was saved."""
+        folder, self._noted_step = start.folder, start.step
+        self._note_saved(folder)
+        self.loss_watch = converted("loss_watch", LossWatch, start.manifest.get("loss_watch", {}))
         for rise in self.loss_watch.worth_keeping():
             if rise.checkpoint and (folder.parent / rise.checkpoint).is_dir():
                 logger.warning(
@@ -86,7 +97,7 @@ class Saver:
                 logger.warning("%s. %s is the last checkpoint before that, and is kept.", rise, good)
         return [run_dir / rise.checkpoint for rise in rises if rise.checkpoint]
 
-    def note(self, folder: Path) -> None:
+    def _note_saved(self, folder: Path) -> None:
         """Take ``folder`` as the run's newest checkpoint."""
         self.last, self._saved_at = folder, time.monotonic()
         if not store.diverged(folder):
@@ -97,7 +108,7 @@ class Saver:
         """Surround the stock save. Nothing is deleted or uploaded before every process has written its part."""
         trainer, args = self.trainer, self.trainer.args
         before_rises = self._checkpoints_before_rises(folder.parent)
-        record = {**trainer.checkpoint_record(), "healthy": trainer.is_healthy(), "loss_watch": asdict(self.loss_watch)}
+        entries = {**trainer.manifest_entries(), "healthy": trainer.is_healthy(), "loss_watch": asdict(self.loss_watch)}
         if args.should_save:
             store.begin(folder)
         trainer.accelerator.wait_for_everyone()
@@ -108,19 +119,20 @@ class Saver:
                 trainer.replay.save(folder)
             sealed = self._seal_shards(folder)
             if args.should_save:
-                torch.save(args, folder / "training_args.bin")
-                store.finish(folder, record, sealed)
+                torch.save(args, folder / saved_arguments.FILE)
+                trainer.plan.record.save(folder)
+                store.finish(folder, entries, sealed)
         except Exception:
-            if args.should_save:  # On a full disk, that gives the space back.
+            if args.should_save:  # On a full disk, discarding gives the space back.
                 store.discard(folder)
             raise
         if args.should_save:
             store.rotate(folder, args.save_total_limit, trainer.state.best_model_checkpoint, before_rises)
         trainer.accelerator.wait_for_everyone()
-        self.note(folder)
+        self._note_saved(folder)
 
     def _seal_shards(self, folder: Path) -> dict[str, str]:
-        """Each process flushes and sums what it wrote, which is still in its memory."""
+        """Each process flushes the files that it wrote and takes their checksums, while they are in its page cache."""
         args = self.trainer.args
         if args.world_size == 1:
             return {}
@@ -129,18 +141,44 @@ class Saver:
         own = [name for name, writer in writers.items() if writer and int(writer[1]) == args.process_index]
         return dict(gather_object(list(store.seal(folder, own).items())))
 
-    def save_out_of_turn(self, folder: Path, save: Any) -> None:
-        """At a step boundary: save if that is due, and stop if asked to. Every process has to call it."""
+    def save_if_interrupted_or_overdue(self, folder: Path, save: Any) -> None:
+        """Every process calls this between steps. After a signal, the run stops once it is saved."""
         trainer = self.trainer
         if not self._run_saves or trainer.control.should_training_stop:
             return
-        overdue = time.monotonic() - self._saved_at >= self.seconds_between_saves
-        stop, overdue = on_any_process([self._listener.signalled, overdue], trainer.args.device)
-        if (stop or overdue) and self.last != folder:
+        received, overdue = self._listener.received, time.monotonic() - self._saved_at >= self.seconds_between_saves
+        votes = [signal.SIGTERM in received, signal.SIGINT in received, overdue]
+        terminated, interrupted, overdue = on_any_process(votes, trainer.args.device)
+        if (terminated or interrupted or overdue) and self.last != folder:
             save()
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-        if stop:
-            logger.warning("Stopped by SIGTERM at step %d, saved in %s.", trainer.state.global_step, self.last)
-            if not trainer.args.enable_jit_checkpoint:
-                raise SystemExit(EXIT_STATUS)
-            trainer.control.should_training_stop = True
+        if not (terminated or interrupted):
+            return
+        cause = "Ctrl-C" if interrupted else "SIGTERM"
+        logger.warning("Stopped by %s at step %d, saved in %s.", cause, trainer.state.global_step, self.last)
+        if interrupted:
+            raise KeyboardInterrupt
+        if not trainer.args.enable_jit_checkpoint:
+            raise SystemExit(EXIT_STATUS)
+        trainer.control.should_training_stop = True
+
+    def save_record(self, folder: Path) -> None:
+        """Put the run's record beside a saved model, unless a file of the user's has that name."""
+        is_free = record.read_saved(folder) or not (folder / record.FILE).exists()
+        if self.trainer.args.should_save and is_free and hasattr(self.trainer, "plan"):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.trainer.plan.record.save(folder)
+
+    def leave_logs(self, run_dir: Path) -> None:
+        """A run that saved no checkpoint at its end leaves its logs and flags, for ``compare`` and ``forecast``."""
+        state, args = self.trainer.state, self.trainer.args
+        if not args.should_save or (self.last and self.last.name.endswith(f"-{state.global_step}")):
+            return
+        try:
+            pickled = io.BytesIO()
+            torch.save(args, pickled)
+            run_dir.mkdir(parents=True, exist_ok=True)
+            state.save_to_json(str(run_dir / store.TRAINER_STATE))
+            (run_dir / saved_arguments.FILE).write_bytes(pickled.getvalue())
+        except (OSError, TypeError, AttributeError, pickle.PicklingError) as error:  # The trained model matters more.
+            logger.warning("The run's logs were not saved in %s: %s", run_dir, error)

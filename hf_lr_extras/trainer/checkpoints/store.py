@@ -1,4 +1,4 @@
-"""Checkpoint folders that are whole or ignored: marking, checking, finding and rotating them."""
+"""Checkpoint folders on the disk: marking, checking, listing and rotating them."""
 
 import json
 import re
@@ -6,7 +6,6 @@ import shutil
 import zipfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,12 @@ from xxhash import xxh3_64
 from hf_lr_extras.files import flush, read_json, write_json
 from hf_lr_extras.settings import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, CHECKSUMS, TRAINER_STATE = "hf_lr_extras.json", "checksums.json", "trainer_state.json"
 UNFINISHED = "UNFINISHED"
 """This file is in a folder from before its first byte is written until all processes have finished."""
+
+TENSOR_FILES = (".pt", ".pth", ".safetensors", ".distcp")
 
 _SET_ASIDE, _TRASH = "replaced-", ".deleting-"
 _PARTS = {
@@ -41,24 +42,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def earlier_run(folder: Path, with_rates: bool = False) -> dict[str, Any]:
-    """The manifest, or what is known without one, with the ``step``. Each group's ``rates`` take torch to read."""
-    state = read_json(folder / TRAINER_STATE)
-    known = read_manifest(folder) or {"position": state["global_step"], "flags": {"max_steps": state["max_steps"]}}
-    if with_rates:
-        saved = import_module("torch").load(folder / "scheduler.pt", weights_only=True)
-        known |= {"position": saved["last_epoch"], "rates": list(map(float, saved["_last_lr"]))}
-    return known | {"step": state["global_step"]}
-
-
-def newest_with_manifest(run_or_checkpoint: Path) -> Path | None:
-    """Enough to read a run's flags from. Whether it can be resumed is not checked."""
-    for folder in (run_or_checkpoint, *newest_first(run_or_checkpoint)):
-        if (folder / MANIFEST).exists() and not (folder / UNFINISHED).exists() and not damage(folder, MANIFEST):
-            return folder
-    return None
-
-
 def _checksum(file: Path) -> str:
     digest, block = xxh3_64(), memoryview(bytearray(1 << 18))
     with file.open("rb", buffering=0) as stream:
@@ -74,7 +57,7 @@ def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def damage(folder: Path, only: str = "*") -> str | None:
-    """Which file, of those that match ``only``, is no longer what was saved. Without checksums, none is known to be."""
+    """Which file, of those that match ``only``, is no longer what was saved. ``None`` if there are no checksums."""
     try:
         saved = {name: digest for name, digest in read_json(folder / CHECKSUMS).items() if Path(name).match(only)}
     except ValueError:
@@ -86,14 +69,14 @@ def damage(folder: Path, only: str = "*") -> str | None:
     return None
 
 
-def defect(folder: Path, read_all: bool = True) -> str | None:
+def defect(folder: Path, read_all: bool = True, needs_optimizer: bool = True) -> str | None:
     """Why a run cannot be resumed from ``folder``, or ``None`` if it can. ``read_all`` compares the checksums too."""
     if not folder.is_dir():
         return "there is no such folder"
     if (folder / UNFINISHED).exists():
         return "its save was interrupted"
     for part, patterns in _PARTS.items():
-        if not any(any(folder.glob(pattern)) for pattern in patterns):
+        if (needs_optimizer or part == TRAINER_STATE) and not any(any(folder.glob(pattern)) for pattern in patterns):
             return f"it has no {part}"
     if found := damage(folder, "*" if read_all else MANIFEST):
         return found
@@ -128,7 +111,7 @@ def step_of(folder: Path) -> int:
 
 
 def newest_first(run_dir: Path) -> list[Path]:
-    """Every checkpoint folder of a run, whole or not. One that is set aside follows its replacement."""
+    """Every checkpoint folder of a run, whole or not. A folder that was set aside comes after its replacement."""
     named = [path for path in run_dir.glob("*") if re.fullmatch(rf"({_SET_ASIDE})?checkpoint-\d+", path.name)]
     return sorted(filter(Path.is_dir, named), key=lambda folder: (-step_of(folder), folder.name))
 
@@ -163,11 +146,11 @@ def seal(folder: Path, names: list[str]) -> dict[str, str]:
     return digests
 
 
-def finish(folder: Path, record: dict[str, Any], sealed: dict[str, str]) -> None:
+def finish(folder: Path, entries: dict[str, Any], sealed: dict[str, str]) -> None:
     """Write the manifest, seal every file that is not ``sealed`` yet, and only then remove the mark."""
     sizes = {name: (folder / name).stat().st_size for name in file_names(folder)}
-    large = {name: size for name, size in sizes.items() if name.endswith((".pt", ".pth", ".safetensors", ".distcp"))}
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **record, "files": large})
+    large = {name: size for name, size in sizes.items() if name.endswith(TENSOR_FILES)}
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **entries, "files": large})
     names = [*sizes, MANIFEST]
     digests = sealed | seal(folder, [name for name in names if name not in sealed])
     write_json(folder / CHECKSUMS, {name: digests[name] for name in names})

@@ -1,0 +1,33 @@
+"""What a DeepSpeed launch has decided by its config, and what it would silently replace."""
+
+import os
+from typing import Any
+
+import torch
+
+from hf_lr_extras.settings import parse_mapping, read_mapping
+
+
+def zero_stage(state: Any) -> int | None:
+    plugin = getattr(state, "deepspeed_plugin", None)
+    return plugin.deepspeed_config.get("zero_optimization", {}).get("stage", 0) if plugin else None
+
+
+def precision(config: Any) -> str | None:
+    """``"bf16"``, ``"fp16"`` or ``"no"`` if the launch has decided that. ``config`` is the ``deepspeed`` flag."""
+    if not (config or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"):
+        return None
+    config = config or os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+    if isinstance(config, str | os.PathLike):
+        config = read_mapping(config) if os.path.isfile(config) else config if str(config).startswith("{") else None
+    sections = parse_mapping(config, "deepspeed")
+    enabled = {name: sections.get(name, {}).get("enabled") for name in ("bf16", "fp16")}
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    chosen = next((name for name, value in enabled.items() if value is True or name == launched), None)
+    return chosen or ("no" if enabled["bf16"] is False else None)
+
+
+def keep_optimizer_when_offloading(state: Any, optimizer: Any) -> None:
+    """Accelerate would replace any optimizer with DeepSpeed's CPU Adam, which is the same only for AdamW."""
+    if zero_stage(state) is not None and type(optimizer) is not torch.optim.AdamW:
+        state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False

@@ -1,0 +1,63 @@
+"""Declaring the fields of training arguments, and converting the text that YAML and the command line leave in them."""
+
+import dataclasses
+import inspect
+from enum import Enum
+from typing import Any, get_args
+
+import transformers
+
+from hf_lr_extras.settings import Number, Text, Whole, converted
+
+_READERS: dict[type, Any] = {bool: bool, int: Whole, float: Number, str: Text}
+
+
+class Name(str):
+    """The name of an optimizer or a schedule, with the ``value`` that transformers expects of its enums."""
+
+    @property
+    def value(self) -> str:
+        return str(self)
+
+
+def plain(value: Any) -> Any:
+    return value.value if isinstance(value, Name | Enum) else value
+
+
+def flag(text: str, default: Any = None) -> Any:
+    """A keyword-only dataclass field with its help text."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"help": text.replace("%", "%%")})
+
+
+def stock_flag(name: str = "", text: str = "", default: Any = None) -> Any:
+    """A stock field, redeclared so that leaving it out can be told from typing its default. It keeps its position."""
+    if text:
+        return dataclasses.field(default=default, metadata={"help": text.replace("%", "%%")})
+    stock = transformers.TrainingArguments.__dataclass_fields__[name]
+    return dataclasses.field(default=default, metadata={"help": stock.metadata.get("help", "")})
+
+
+def field_types(kind: Any) -> dict[str, set[Any]]:
+    """The alternatives in the annotation of each flag of an arguments class."""
+    hints = {name: hint for base in reversed(kind.__mro__) for name, hint in inspect.get_annotations(base).items()}
+    names = (item.name for item in dataclasses.fields(kind) if item.init)
+    return {name: set(get_args(hints[name]) if "|" in str(hints[name]) else [hints[name]]) for name in names}
+
+
+def convert_text(args: Any) -> None:
+    """Give each field its annotated type, and put the default in place of a ``null``."""
+    for name, types in field_types(type(args)).items():
+        value, default = getattr(args, name), args.__dataclass_fields__[name].default
+        kind, *others = types - {type(None)} or [None]
+        if value is None and types <= _READERS.keys() and default is not dataclasses.MISSING:
+            value = default
+        elif value is False and name.endswith("_strategy"):  # YAML reads "no" as false.
+            value = "no"
+        elif kind in _READERS and not others and type(value) in (str, int, float) and _has_other_type(value, kind):
+            value = converted(name, _READERS[kind], value)
+        setattr(args, name, value)
+
+
+def _has_other_type(value: Any, kind: type) -> bool:
+    """A whole number serves as a float or a switch as it is."""
+    return type(value) is not kind and not (type(value) is int and kind in (float, bool))

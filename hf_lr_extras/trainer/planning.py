@@ -1,0 +1,57 @@
+"""The plan of a Trainer's run, from its arguments and from the checkpoint that it goes on from."""
+
+from dataclasses import replace
+from typing import Any
+
+from hf_lr_extras.log import logger
+from hf_lr_extras.optim import registry
+from hf_lr_extras.plan import inheritance
+from hf_lr_extras.plan.flags import EVALUATION_FLAGS, LOOP_FLAGS, Flags
+from hf_lr_extras.plan.plan import Plan
+from hf_lr_extras.plan.record import Record
+from hf_lr_extras.trainer import precision
+from hf_lr_extras.trainer.arguments import ArgumentsMixin, record_of
+
+_IN_DEEPSPEEDS_CONFIG = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm")
+
+
+def plan_run(trainer: Any, run: Record | None = None) -> Plan:
+    """The plan of a new run, or of one that goes on from the record ``run``."""
+    given = record_of(trainer.args)
+    if run is None:
+        optim, optim_args = given.defaults.get("optim", ""), given.typed.get("optim_args")
+        optim = registry.default_for(optim, optim_args, precision.lacks_fp32_copy(trainer))
+        return Plan.of(replace(given, defaults=given.defaults | {"optim": optim}))
+    inheritable = _inheritable(trainer)
+    typed = {name: value for name, value in run.typed.items() if name in inheritable}
+    defaults = given.defaults | {name: value for name, value in run.defaults.items() if name in inheritable}
+    own = Record(typed, defaults, origin=run.origin)
+    return Plan.of(inheritance.inherit(own, given.typed))
+
+
+def _inheritable(trainer: Any) -> set[str]:
+    """The flags that can still take effect once the trainer has been built."""
+    if not isinstance(trainer.args, ArgumentsMixin):  # Stock arguments cannot tell what was left out.
+        return Flags.model_fields.keys() - trainer.args.__dataclass_fields__.keys()
+    names = {*Flags.model_fields, *LOOP_FLAGS}
+    names -= set(_IN_DEEPSPEEDS_CONFIG if trainer.is_deepspeed_enabled else ())
+    return names - set(EVALUATION_FLAGS if trainer.eval_dataset is None else ())
+
+
+def log_inheritance(trainer: Any, run: Record, plan: Plan) -> None:
+    """Say which flags were changed, which were left out and kept, and which could not be kept."""
+    given, now = record_of(trainer.args), plan.record.values
+    if changes := inheritance.changes(run, {name: value for name, value in given.typed.items() if name in run.values}):
+        logger.info("Changed since the checkpoint: %s.", "; ".join(changes.values()))
+    left_out = {
+        name: value
+        for name, value in run.values.items()
+        if name not in given.typed and not inheritance.same_value(value, given.defaults.get(name))
+    }
+    kept = {name: value for name, value in left_out.items() if inheritance.same_value(value, now.get(name))}
+    if kept:
+        logger.info("Left out, and so the run's own: %s.", inheritance.listed(kept))
+    too_late = left_out.keys() - _inheritable(trainer) - kept.keys()
+    lost = {name: left_out[name] for name in sorted(too_late) if getattr(trainer.args, name, None) != left_out[name]}
+    if lost and isinstance(trainer.args, ArgumentsMixin):
+        logger.warning("The run had %s. This trainer cannot take that over; give it again.", inheritance.listed(lost))
