@@ -1,64 +1,80 @@
 """``hf-lr-extras embed``."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any
+import argparse
+from collections.abc import Iterator
+from typing import Any
 
-from hf_lr_extras.cli.model_flags import load_model, model_parser
+from hf_lr_extras.cli.model_flags import loaded_model, model_parser, user_path
 from hf_lr_extras.cli.outputs import check_output, writing
+from hf_lr_extras.settings import InputError
 
-_ABOUT = """Write each protein's mean last hidden state over its residues, in the input's order.
+_ABOUT = """Write each protein's hidden states, in the input's order: their mean over its residues, or a row for each.
 
-example:
-  hf-lr-extras embed --model_name_or_path facebook/esm2_t6_8M_UR50D --input proteins.fasta --output vectors.npy"""
-Chunks = Iterable[tuple[list[str], Any]]
+examples:
+  hf-lr-extras embed --model_name_or_path facebook/esm2_t6_8M_UR50D --input proteins.fasta --output vectors.npy
+  hf-lr-extras embed --model_name_or_path facebook/esm2_t6_8M_UR50D --input proteins.fasta --per_residue --layer 4 \\
+      --output residues.safetensors"""
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    output = "A .npy; a .parquet with the columns id and embedding; or a .safetensors with a tensor for each id."
+    parser = model_parser("embed", _ABOUT, output)
+    parser.add_argument("--input", required=True, type=user_path, help="Sequences in any format that pretrain reads.")
+    parser.add_argument("--sequence_column", metavar="NAME", help="The column of a table that holds the sequences.")
+    parser.add_argument("--id_column", metavar="NAME", help="Default: id, accession, entry or name; else 1, 2, 3.")
+    parser.add_argument("--allow_nucleotides", action="store_true", help="Accept what looks like DNA or RNA.")
+    parser.add_argument("--per_residue", action="store_true", help="A matrix for each protein, in place of its mean.")
+    parser.add_argument(
+        "--layer", type=int, default=-1, metavar="N", help="hidden_states[N] of transformers. Default: -1, the last."
+    )
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str]) -> None:
-    parser = model_parser("embed", _ABOUT, "A .npy, or a .parquet with the columns id and embedding.")
-    parser.add_argument("--input", required=True, type=Path, help="Sequences in any format that pretrain reads.")
-    parser.add_argument("--sequence_column", metavar="NAME", help="The column of a table that holds the sequences.")
-    parser.add_argument("--allow_nucleotides", action="store_true", help="Accept what looks like DNA or RNA.")
-    options = parser.parse_args(argv)
-    check_output(options.output, [".npy", ".parquet"], [options.input])
+    options = _parse(argv)
+
+    from hf_lr_extras.cli.embedding_files import WRITERS, Shapes
+
+    suffix = options.output.suffix.lower()
+    check_output(options.output, WRITERS)
+    if options.per_residue and suffix == ".npy":
+        raise InputError("output: with --per_residue the matrices differ in size. Write a .parquet or a .safetensors")
 
     from tqdm import tqdm
 
     from hf_lr_extras.esm.data.sources import Source
-    from hf_lr_extras.esm.embedding import embed_records
+    from hf_lr_extras.esm.embedding import check_length, embed_records, layers_to_run
+    from hf_lr_extras.esm.model.loading import files_of
 
-    loaded = load_model(options, with_head=False)
-    source = Source(
-        (options.input.expanduser(),), None, options.sequence_column, options.allow_nucleotides, loaded.alphabet.name
-    )
-    source.version()
-    # Reading is far quicker than embedding, and a bad record should not show only after hours.
-    shape = sum(1 for _ in source.records(one_each=True)), loaded.model.config.hidden_size
+    with loaded_model(options, with_head=False) as loaded:
+        layers_to_run(loaded, options.layer)
+        source = Source(
+            (options.input,),
+            sequence_column=options.sequence_column,
+            allow_nucleotides=options.allow_nucleotides,
+            alphabet=loaded.alphabet.name,
+            id_column=options.id_column,
+        )
+        check_output(options.output, WRITERS, [*source.paths, *files_of(options.model_name_or_path)])
+        version = source.version()
 
-    def chunks() -> Iterator[tuple[list[str], Any]]:
-        with tqdm(desc="Embedding", total=shape[0], unit=" proteins", delay=1) as progress:
-            for names, rows in embed_records(loaded, source.records(one_each=True)):
-                yield names, rows
-                progress.update(len(names))
+        def lengths() -> Iterator[tuple[str, int]]:
+            for name, sequence in source.records(one_each=True):
+                residues = len(sequence) // loaded.alphabet.letters_per_residue
+                check_length(loaded, name, residues)
+                yield name, residues
 
-    with writing(options.output) as file:
-        (_write_npy if options.output.suffix.lower() == ".npy" else _write_parquet)(file, shape, chunks())
+        # Reading is far quicker than embedding, so a first pass finds a bad record before any work is done.
+        writer = WRITERS[suffix](Shapes(lengths(), loaded.model.config.hidden_size, options.per_residue))
 
+        def chunks() -> Iterator[tuple[list[str], Any]]:
+            records = source.records(one_each=True, quiet=True)
+            with tqdm(desc="Embedding", total=writer.count, unit=" proteins", delay=1) as progress:
+                for names, embeddings in embed_records(loaded, records, options.per_residue, options.layer):
+                    yield names, embeddings
+                    progress.update(len(names))
+            if source.version() != version:
+                raise InputError(f"{source} changed while it was being embedded")
 
-def _write_npy(file: IO[bytes], shape: tuple[int, int], chunks: Chunks) -> None:
-    import numpy as np
-
-    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-    for _, rows in chunks:
-        file.write(rows.astype("<f4").tobytes())
-
-
-def _write_parquet(file: IO[bytes], shape: tuple[int, int], chunks: Chunks) -> None:
-    import pyarrow as pa
-    from pyarrow.parquet import ParquetWriter
-
-    _, width = shape
-    schema = pa.schema({"id": pa.string(), "embedding": pa.list_(pa.float32(), width)})
-    with ParquetWriter(file, schema, use_dictionary=False) as writer:
-        for names, rows in chunks:
-            writer.write_table(pa.table([names, pa.FixedSizeListArray.from_arrays(rows.ravel(), width)], schema=schema))
+        with writing(options.output) as file:
+            writer.write(file, chunks())

@@ -15,13 +15,14 @@ _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?|-inf|-")
 
 
 def check_output(path: Path, suffixes: Iterable[str], inputs: Iterable[Any] = ()) -> None:
-    """Before any work is done."""
+    """Refuse an output before any work is done. ``inputs`` are the files that the command reads, or ``None``."""
     if path.suffix.lower() not in suffixes:
         raise InputError(f"output: {path} should end in {' or '.join(suffixes)}")
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"output: cannot write {path}: it is a folder, or its folder does not exist")
-    if any(each and path.exists() and Path(each).exists() and path.samefile(each) for each in inputs):
-        raise InputError(f"output: {path} is one of the inputs")
+    for file in (Path(each).expanduser() for each in inputs if each):
+        if path.exists() and file.exists() and path.samefile(file):
+            raise InputError(f"output: {path} is one of the inputs ({file}), and would be overwritten. Choose another")
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
+    """Put a quote before text that a spreadsheet would run as a formula."""
     is_formula = (
         isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell.strip())
     )
@@ -43,5 +44,6 @@ def _as_text(cell: Any) -> Any:
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    with writing(path) as file, io.TextIOWrapper(file, "utf-8", newline="") as text:
+    """Bytes that were read with ``surrogateescape`` are written back as they were."""
+    with writing(path) as file, io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as text:
         csv.writer(text).writerows(map(_as_text, row) for row in rows)

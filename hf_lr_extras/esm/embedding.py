@@ -1,14 +1,14 @@
-"""Each protein's mean last hidden state over its residues."""
+"""A model's hidden states for each protein: a row for each residue, or their mean."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from os import PathLike
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 import torch
 
-from hf_lr_extras.esm.inference import Ready, cleaned_texts, ready
+from hf_lr_extras.esm.inference import Ready, cleaned_texts, not_finite, ready
 from hf_lr_extras.esm.model import loading
 from hf_lr_extras.esm.model.alphabets import CLS, EOS
 from hf_lr_extras.esm.model.encoder import encode
@@ -16,79 +16,131 @@ from hf_lr_extras.esm.model.packed import Packed, places_within
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 
-_SORTED_TOGETHER = 32
-"""So many batches are sorted by length, which lets proteins of one length share their attention call."""
+_BATCHES_IN_A_CHUNK = 32
+"""The proteins of a chunk are sorted by length, which lets those of one length share an attention call."""
+_MOST_CHUNK_VALUES = 1 << 24
+"""Per residue, a chunk's results are held to 64 MiB, or to one batch if that is more."""
+
+Item = TypeVar("Item")
+Sequences = Iterable[str | tuple[str, str]]
 
 
-def _filling(sequences: Iterable[Any], sizes: Any, most: int) -> Iterator[list[Any]]:
-    """Runs of items whose ``sizes(item)`` come to ``most`` or less, or single ones that are larger."""
-    run: list[Any] = []
+def _grouped(items: Iterable[Item], size: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Consecutive items whose sizes come to ``most`` or less. A larger item is a group of its own."""
+    group: list[Item] = []
     total = 0
-    for item in sequences:
-        if run and total + sizes(item) > most:
-            yield run
-            run, total = [], 0
-        run.append(item)
-        total += sizes(item)
-    if run:
-        yield run
+    for item in items:
+        if group and total + size(item) > most:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group
 
 
-def _embed_batch(loaded: Ready, sequences: list[bytes]) -> np.ndarray:
+def layers_to_run(loaded: Ready, layer: int) -> int:
+    """How many layers it takes to reach the stock ``hidden_states[layer]``."""
+    count = len(loaded.model.base_model.encoder.layer)
+    if not -count - 1 <= layer <= count:
+        raise InputError(f"layer is {layer}, but the model has {count} layers. 0 is their input, and -1 the last")
+    return layer % (count + 1)
+
+
+def check_length(loaded: Ready, name: Any, residues: int) -> None:
+    """Learned positions end at the model's window. Rotary ones go on."""
+    most = loading.window(loaded.model.config) - 2
+    if residues > most and loaded.model.config.position_embedding_type == "absolute":
+        raise InputError(f"protein {name!r} is longer than the model's {most} positions")
+
+
+def _embed_batch(loaded: Ready, sequences: list[bytes], layers: int, per_residue: bool) -> list[np.ndarray]:
     residues = np.array(list(map(len, sequences))) // loaded.alphabet.letters_per_residue
     places = places_within(residues + 2)
     is_residue = (places > 0) & (places <= np.repeat(residues, residues + 2))
     ids = np.where(places == 0, CLS, EOS)
     ids[is_residue] = loaded.alphabet.encode(np.frombuffer(b"".join(sequences), np.uint8))
-    hidden = encode(loaded.model.base_model, Packed.of(ids, residues + 2).to(loaded.model.device)).float()
-    # A bag for each protein's residues, and one between them for <eos> and <cls>. Its sums have a fixed order.
-    firsts = np.cumsum(residues + 2) - residues - 1
-    bags = torch.from_numpy(np.stack([firsts, firsts + residues], 1).ravel() - 1).to(hidden.device)
-    rows = torch.arange(1, len(hidden), device=hidden.device)
-    return torch.nn.functional.embedding_bag(rows, hidden, bags, mode="mean")[::2].cpu().numpy()
+    hidden = encode(loaded.model.base_model, Packed.of(ids, residues + 2).to(loaded.device), layers=layers).float()
+    if per_residue:
+        return np.split(hidden.cpu().numpy()[is_residue], np.cumsum(residues)[:-1])
+    # embedding_bag sums in a fixed order, also on a GPU. Each protein's residues are one bag.
+    rows, starts = (torch.from_numpy(each) for each in (np.flatnonzero(is_residue), np.cumsum(residues) - residues))
+    means = torch.nn.functional.embedding_bag(rows.to(hidden.device), hidden, starts.to(hidden.device), mode="mean")
+    return list(means.cpu().numpy())
 
 
-def embed_records(loaded: Ready, records: Iterable[tuple[Any, bytes]]) -> Iterator[tuple[list[Any], np.ndarray]]:
-    """Yield ids and their rows, some thousands at a time and in the order given."""
-    config, longer = loaded.model.config, 0
+def embed_records(
+    loaded: Ready, records: Iterable[tuple[Any, bytes]], per_residue: bool = False, layer: int = -1
+) -> Iterator[tuple[list[Any], list[np.ndarray]]]:
+    """Yield ids and their vectors or matrices, a chunk at a time and in the order given."""
+    config, layers = loaded.model.config, layers_to_run(loaded, layer)
+    window, past_window = loading.window(config), 0
+    chunk_tokens = _BATCHES_IN_A_CHUNK * loaded.tokens_per_batch
+    if per_residue:
+        chunk_tokens = max(min(chunk_tokens, _MOST_CHUNK_VALUES // config.hidden_size), loaded.tokens_per_batch)
 
     def tokens(record: tuple[Any, bytes]) -> int:
         _, residues = record
         return len(residues) // loaded.alphabet.letters_per_residue + 2
 
-    for chunk in _filling(records, tokens, _SORTED_TOGETHER * loaded.tokens_per_batch):
+    for chunk in _grouped(records, tokens, chunk_tokens):
         names, sequences = zip(*chunk, strict=True)
         sizes = list(map(tokens, chunk))
-        past_window = [name for name, size in zip(names, sizes, strict=True) if size > loading.window(config)]
-        if past_window and config.position_embedding_type == "absolute":
-            raise InputError(
-                f"protein {past_window[0]!r} is longer than the model's {loading.window(config) - 2} positions"
-            )
-        longer += len(past_window)
-        rows = np.empty((len(chunk), config.hidden_size), np.float32)
+        check_length(loaded, names[np.argmax(sizes)], max(sizes) - 2)
+        past_window += sum(size > window for size in sizes)
+        results: dict[int, np.ndarray] = {}
         with loaded.running():
-            for batch in _filling(np.argsort(sizes, kind="stable"), sizes.__getitem__, loaded.tokens_per_batch):
-                rows[batch] = _embed_batch(loaded, [sequences[index] for index in batch])
-        yield list(names), rows
-    if longer:
-        trained = loading.window(config) - 2
+            for batch in _grouped(
+                np.argsort(sizes, kind="stable").tolist(), sizes.__getitem__, loaded.tokens_per_batch
+            ):
+                embeddings = _embed_batch(loaded, [sequences[index] for index in batch], layers, per_residue)
+                for index, embedding in zip(batch, embeddings, strict=True):
+                    if not np.isfinite(embedding).all():
+                        raise not_finite(f"protein {names[index]!r}")
+                    results[index] = embedding
+        yield list(names), [results[index] for index in range(len(chunk))]
+    if past_window:
         logger.info(
-            "%d proteins are longer than the %d residues that the model is made for; they ran whole.", longer, trained
+            "%d proteins are longer than the %d residues that the model is made for; they ran whole.",
+            past_window,
+            window - 2,
         )
 
 
-def embed(model: Any, sequences: Iterable[str | tuple[str, str]]) -> np.ndarray:
-    """A row of fp32 for each sequence, or for each ``(id, sequence)`` of ``read_sequences``.
+@overload
+def embed(
+    model: Any,
+    sequences: Sequences,
+    *,
+    per_residue: Literal[False] = False,
+    layer: int = -1,
+    tokens_per_batch: int | None = None,
+) -> np.ndarray: ...
+@overload
+def embed(
+    model: Any,
+    sequences: Sequences,
+    *,
+    per_residue: Literal[True],
+    layer: int = -1,
+    tokens_per_batch: int | None = None,
+) -> list[np.ndarray]: ...
+def embed(
+    model: Any, sequences: Sequences, *, per_residue: bool = False, layer: int = -1, tokens_per_batch: int | None = None
+) -> np.ndarray | list[np.ndarray]:
+    """The stock ``hidden_states[layer]`` in fp32, for each sequence or each ``(id, sequence)`` of ``read_sequences``.
 
-    ``model`` is a name, a folder or any stock ESM model. No sequence is cut, and none is skipped.
+    The result has a row for each protein, the mean over its residues. With ``per_residue`` it is a list of matrices
+    with a row for each residue. ``model`` is a name, a folder or a loaded model. No sequence is cut or skipped.
     """
     if isinstance(sequences, str | PathLike | Mapping) or hasattr(sequences, "columns"):
         raise InputError(
             f"sequences should be a list of them, not a {type(sequences).__name__}. For a file, use read_sequences"
         )
-    loaded, given = ready(model, with_head=False), iter(sequences)
+    loaded, given = ready(model, with_head=False, tokens_per_batch=tokens_per_batch), iter(sequences)
     if not (first := list(islice(given, 1))):
-        return np.empty((0, loaded.model.config.hidden_size), np.float32)
+        return [] if per_residue else np.empty((0, loaded.model.config.hidden_size), np.float32)
     texts = (each[1] if isinstance(each, tuple) else each for each in chain(first, given))
     records = enumerate(cleaned_texts(texts, "sequences", loaded.alphabet))
-    return np.concatenate([rows for _, rows in embed_records(loaded, records)])
+    embeddings = [each for _, chunk in embed_records(loaded, records, per_residue, layer) for each in chunk]
+    return embeddings if per_residue else np.stack(embeddings)

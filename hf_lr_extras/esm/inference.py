@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import starmap
-from os import PathLike, fspath
+from os import PathLike
+from os.path import expanduser
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +15,18 @@ from hf_lr_extras.esm.data.cleaning import cleaned
 from hf_lr_extras.esm.data.origin import Entry, Origin
 from hf_lr_extras.esm.model import loading
 from hf_lr_extras.esm.model.alphabets import CLS, EOS, Alphabet
-from hf_lr_extras.settings import InputError
+from hf_lr_extras.esm.model.loading import SUPPORTED_MODELS
+from hf_lr_extras.settings import InputError, RunError
 
 
 class Ready(NamedTuple):
+    """A loaded model, with what is needed to make its batches."""
+
     model: Any
     alphabet: Alphabet
-
-    @property
-    def tokens_per_batch(self) -> int:
-        """On a CPU, what its cache holds."""
-        return 2048 if self.model.device.type == "cpu" else 32_768
+    device: torch.device
+    """Where the inputs go."""
+    tokens_per_batch: int
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -39,23 +41,50 @@ class Ready(NamedTuple):
                 module.training = training
 
 
-def ready(model: Any, with_head: bool, alphabet: str | None = None, bf16: bool = False) -> Ready:
-    """A name is loaded, onto the GPU if there is one."""
-    if isinstance(model, Ready):
-        return model
+def ready(
+    model: Any, with_head: bool, alphabet: str | None = None, bf16: bool = False, tokens_per_batch: int | None = None
+) -> Ready:
+    """A name or a folder is loaded, onto the GPU if there is one. A loaded model stays where it is."""
+    if tokens_per_batch is not None and tokens_per_batch < 1:
+        raise InputError(f"tokens_per_batch should be at least 1, not {tokens_per_batch}")
     if isinstance(model, str | PathLike):
-        config, tokens = loading.describe(fspath(model), alphabet)
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        loaded = loading.released_model(fspath(model), config, with_head).float().to(device)
-        for param in loaded.parameters() if bf16 else ():  # The rotary frequencies, a buffer, stay in fp32.
-            param.data = param.data.bfloat16()
-        return Ready(loaded, tokens)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # Its adapters are inside.
+        name = expanduser(model)
+        config, tokens = loading.describe(name, alphabet)
+        model = _onto_device(loading.released_model(name, config, with_head), torch.bfloat16 if bf16 else torch.float32)
+    else:
+        model = _unwrapped(model, with_head)
+        tokens = loading.alphabet_of(model.config, alphabet)
+    # Offloaded weights are on the meta device, and their hooks fetch the inputs from anywhere.
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+    default_tokens = 2048 if device.type == "cpu" else 32_768  # A CPU is fastest with a batch that fits its cache.
+    return Ready(model, tokens, device, tokens_per_batch or default_tokens)
+
+
+def _onto_device(model: Any, dtype: torch.dtype) -> Any:
+    """Each weight is cast as it moves, so the device never holds the model in a wider type."""
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype).to(device)
+    return model.to(device)  # The rotary frequencies are a buffer, and keep their precision.
+
+
+def _unwrapped(model: Any, with_head: bool) -> Any:
+    if hasattr(model, "get_base_model"):  # A peft model, whose adapters are inside the base model's layers.
+        if model.active_peft_config.is_prompt_learning:
+            raise InputError("model has learned prompts, which are not supported. Adapters such as LoRA are")
+        model = model.get_base_model()
     if not isinstance(getattr(model, "base_model", None), transformers.EsmModel):
-        raise InputError(f"model should be a name or an ESM model of transformers, not {type(model).__name__}")
+        raise InputError(f"model should be a name or an ESM model, not {type(model).__name__}. {SUPPORTED_MODELS}")
     if with_head and not hasattr(model, "lm_head"):
         raise InputError(f"scoring needs the head of an EsmForMaskedLM, which {type(model).__name__} does not have")
-    return Ready(model, loading.alphabet_of(model.config, alphabet))
+    return model
+
+
+def not_finite(what: str) -> RunError:
+    return RunError(
+        f"the model's output for {what} is not finite. Its weights are damaged or have diverged, or they overflow "
+        "in 16 bits"
+    )
 
 
 def cleaned_texts(sequences: Iterable[str], what: str, alphabet: Alphabet) -> Iterator[bytes]:

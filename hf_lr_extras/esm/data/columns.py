@@ -1,26 +1,25 @@
-"""Where a table's proteins are: under which row, and in which column."""
+"""Which row of a table is its header, and which columns hold its proteins and their ids.
+
+Where the file leaves doubt, the error names the flag that settles it.
+"""
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import takewhile, zip_longest
+from itertools import takewhile
 
 from hf_lr_extras.esm.data import screening
 from hf_lr_extras.esm.data.origin import Entry, Origin
-from hf_lr_extras.esm.data.screening import LONG
-from hf_lr_extras.esm.data.table import Grid, Table, extent, header_with, plain_name
-from hf_lr_extras.log import logger
+from hf_lr_extras.esm.data.screening import LONG, PEPTIDE, is_plain_protein
+from hf_lr_extras.esm.data.table import Grid, Table, extent, header_with, listed, plain_name
 from hf_lr_extras.settings import InputError
 
-_CLEAR_NAMES = ("sequence", "sequences", "seq")
-_SEQUENCE_NAMES = (*_CLEAR_NAMES, "text")
+_HEADER_NAMES = ("sequence", "sequences", "seq", "peptide")
+_SEQUENCE_NAMES = (*_HEADER_NAMES, "text")
+"""Below the first row, "text" is as likely to be a value as a column's name."""
 _ID_NAMES = ("id", "accession", "entry", "name")
-_SUGGESTIVE_NAME = re.compile(r"seq|prot|pept|epitope|cdr|(?<![a-z])aa(?![a-z])", re.IGNORECASE)
-_PEPTIDE = 7
-"""With fewer capitals than this, a cell may well be a gene's name."""
-_SEQUENCE_TEXT = re.compile(r"[A-Za-z#*.:\s-]+")
-_RUN_OF_RESIDUES = re.compile(r"[A-Z]{12}|[A-Za-z]{20}")
+_NAMES_IN_CAPITALS = {name.upper() for name in (*_HEADER_NAMES, *_ID_NAMES)}
+_ABOUT_SEQUENCES = re.compile(r"(?i:sequence|protein|peptide|epitope|cdr\w?\d|(?<![a-z])(seqs?|aa)(?![a-z]))|Seq")
 _SECONDARY_STRUCTURE = b"HGIEBTSCLP"
-_TITLE_ROWS = 5
 _LINE_WIDTHS = (50, 60, 70, 75, 80, 100, 120)
 
 
@@ -28,134 +27,117 @@ class NoProteinColumn(InputError):
     """Nothing in the file looks like proteins, so it may be of a format that is not read."""
 
 
-def _is_protein(cell: str, shortest: int) -> bool:
-    """Whether a cell is plainly a protein. Cleaning accepts more, once the column is known."""
-    cell = cell.strip()
-    if len(cell) < shortest or not _SEQUENCE_TEXT.fullmatch(cell) or screening.is_placeholder(cell):
-        return False
-    if " " in cell and not all(screening.in_blocks(line.split()) for line in cell.splitlines() if line.strip()):
-        return False
-    letters = screening.letters_of(cell)
-    if len(letters) >= LONG:
-        return screening.rare_letters(letters) <= max(1, len(letters) / 20)
-    return len(letters) >= shortest and cell.isupper() and b"O" not in letters
-
-
 def _is_filled(cell: str) -> bool:
     return bool(cell.strip()) and not screening.is_placeholder(cell.strip())
 
 
 def _mostly(cells: list[str], test: Callable[[str], bool], share: float = 0.5) -> bool:
-    """Whether more than that share of the filled cells pass the test."""
+    """Whether more than ``share`` of the filled cells pass the test."""
     filled = list(filter(_is_filled, cells))
     return sum(map(test, filled)) > share * len(filled)
 
 
-def _holds_proteins(label: str, cells: list[str], alone: bool) -> bool:
-    """The less that a column's name says, the longer its sequences have to be."""
-    shortest = _PEPTIDE if alone or _SUGGESTIVE_NAME.search(label) else LONG
-    if not _mostly(cells, lambda cell: _is_protein(cell, shortest)):
-        return False
-    if not _mostly([cell for cell in cells if not cell.startswith("# ")], lambda cell: _is_protein(cell, 1), 0.7):
-        return False  # Such as names and sequences on alternate lines.
-    return bool(screening.letters_of("".join(cells)).translate(None, _SECONDARY_STRUCTURE))
-
-
-def _is_label(row: list[str], index: int, above_long_proteins: bool) -> bool:
-    """Whether a cell can be the name of a column of proteins, and not one of its values."""
-    cell = row[index].strip() if index < len(row) else ""
-    if not cell or cell.startswith(">") or _RUN_OF_RESIDUES.search(cell):
-        return False
-    if screening.is_placeholder(cell):
-        return bool(_SUGGESTIVE_NAME.search(cell))
-    if cell == "PEPTIDE" or not _is_protein(cell, 1):
-        return True
-    # Capitals, as in "ID,HEAVY,IC50", which only the rest of the row can tell from a peptide.
-    has_no_digits = len(row) > 1 and not re.search(r"\d", "".join(row))
-    return any(plain_name(other) in _ID_NAMES for other in row) or (above_long_proteins and has_no_digits)
-
-
 def find_header(rows: Grid) -> int | None:
-    """The header is the row with a usual name, or else the one above a column of proteins."""
+    """The header is the row with a usual name, or else the last row of other text above the first protein.
 
-    def above_proteins(shortest: int) -> Grid:
-        return list(takewhile(lambda row: not any(_is_protein(cell, shortest) for cell in row), rows))
+    ``protein_column`` refuses a header of the second kind if it could be data.
+    """
 
-    alone = sum(extent(row) > 1 for row in rows) <= sum(extent(row) == 1 for row in rows) / 2
-    # Below the first row, "text" is as likely to be a value. A name with nothing beside it may be a title.
-    height = header_with(*_CLEAR_NAMES)(above_proteins(_PEPTIDE)) or header_with(*_SEQUENCE_NAMES)(rows[:1])
-    if height and (alone or extent(rows[height - 1]) > 1):
-        return height
-    height = _header_above_proteins(rows, alone)
-    return header_with(*_SEQUENCE_NAMES)(above_proteins(LONG)) if height is None else height
+    def has_no_protein(row: list[str]) -> bool:
+        return not any(map(is_plain_protein, row)) or not _NAMES_IN_CAPITALS.isdisjoint(map(str.strip, row))
+
+    top = list(takewhile(has_no_protein, rows))
+    named = header_with(*_HEADER_NAMES)(top) or header_with(*_SEQUENCE_NAMES)(rows[:1])
+    if len(top) == len(rows):
+        return named
+    first_row = rows[len(top)]
+
+    def is_title(number: int) -> bool:
+        return extent(rows[number - 1]) == 1 < extent(first_row)
+
+    if named and not is_title(named):
+        return named
+    protein = max(filter(is_plain_protein, first_row), key=len)
+    column, shortest = first_row.index(protein), PEPTIDE if len(protein) >= LONG else 1
+
+    def may_be_header(row: list[str]) -> bool:
+        if len(row) <= column or _ABOUT_SEQUENCES.search(row[column]) or _has_id_name(row):
+            return extent(row) > 0
+        return _is_filled(row[column]) and not is_plain_protein(row[column], shortest)
+
+    candidates = [number for number, row in enumerate(top, 1) if may_be_header(row)]
+    return max(candidates, key=lambda number: (not is_title(number), number), default=0)
 
 
-def _header_above_proteins(rows: Grid, alone: bool) -> int | None:
-    for index, column in enumerate(zip_longest(*rows, fillvalue="")):
-        if not any(_is_protein(cell, _PEPTIDE) for cell in column):
-            continue
-        is_long = _mostly(list(column), lambda cell: _is_protein(cell, LONG))
-        ranks = {}  # The last label wins, unless it is a title or only an earlier one suggests proteins.
-        for number, (row, cell) in enumerate(zip(rows, column, strict=True), 1):
-            if _is_label(row, index, is_long):
-                ranks[number] = (alone or extent(row) > 1, bool(_SUGGESTIVE_NAME.search(cell)), number)
-            elif _is_protein(cell, _PEPTIDE):
-                break
-        height = max(ranks, key=ranks.__getitem__, default=0)
-        below = list(column[height:])
-        text_above = sum(1 for row in rows[:height] if extent(row) and not row[0].startswith("#"))
-        is_a_document = text_above > len(below) + _TITLE_ROWS
-        if not is_a_document and _holds_proteins(column[height - 1] if height else "", below, alone):
-            return height
-    return None
+def _has_id_name(row: list[str]) -> bool:
+    return any(plain_name(cell) in _ID_NAMES for cell in row)
+
+
+def _holds_proteins(label: str, cells: list[str], is_only_column: bool) -> bool:
+    """The less a column's name says, the longer its sequences have to be."""
+    if plain_name(label) in _SEQUENCE_NAMES:  # If it is empty so far, its proteins may come later.
+        return not any(map(_is_filled, cells)) or _mostly(cells, screening.may_be_protein)
+    shortest = PEPTIDE if is_only_column or _ABOUT_SEQUENCES.search(label) else LONG
+    cells = [cell for cell in cells if not cell.startswith("# ")]
+    return (
+        _mostly(cells, lambda cell: is_plain_protein(cell, shortest))
+        and _mostly(cells, lambda cell: is_plain_protein(cell, 1), 0.7)  # Not names and sequences on alternate lines.
+        and bool(screening.letters_of("".join(cells)).translate(None, _SECONDARY_STRUCTURE))
+    )
 
 
 def protein_column(table: Table, allow_nucleotides: bool) -> int:
-    """The column with a usual name, unless it holds something else; or the only one that holds proteins."""
+    """The index of the one column that holds proteins."""
     columns = [[row[index] for row in table.sample] for index in range(len(table.header))]
-    names = list(map(plain_name, table.header))
-    usual = next((table.column(table.header[names.index(name)]) for name in _SEQUENCE_NAMES if name in names), None)
+    is_only_column = sum(map(any, columns)) == 1
 
-    def is_nucleotides(index: int) -> bool:
+    def is_refused_as_nucleotides(index: int) -> bool:
         return not allow_nucleotides and screening.is_mostly_nucleotides(screening.letters_of("".join(columns[index])))
 
-    if usual is not None:
-        if table.has_row_names and not _mostly(columns[usual], lambda cell: _is_protein(cell, _PEPTIDE)):
-            raise InputError(f"{table.source}: its rows have one cell more than its header. Name every column")
-        if not any(map(_is_filled, columns[usual])):  # Its proteins may come later.
-            return usual
-        if _mostly(columns[usual], lambda cell: _is_protein(cell, 1)) and not is_nucleotides(usual):
-            return usual
-
-    alone = sum(any(cells) for cells in columns) == 1
-    sequences = [index for index, cells in enumerate(columns) if _holds_proteins(table.header[index], cells, alone)]
-    found = [index for index in sequences if not is_nucleotides(index)]
-    if not found and usual is not None:
-        return usual
-    found = found or sequences  # Cleaning says what is wrong with nucleotides.
+    usual = [table.column(label) for label in table.header if plain_name(label) in _SEQUENCE_NAMES]
+    if usual and table.has_row_names and not _mostly(columns[usual[0]], is_plain_protein):
+        raise InputError(f"{table.source}: its rows have one cell more than its header. Name every column")
+    found = [
+        index for index, cells in enumerate(columns) if _holds_proteins(table.header[index], cells, is_only_column)
+    ]
+    # If no column is left, cleaning says what is wrong with the likeliest one.
+    found = [index for index in found if not is_refused_as_nucleotides(index)] or usual[:1] or found
     if not found:
-        listed = ", ".join(repr(name[:30]) for name in table.header[:12])
         raise NoProteinColumn(
-            f"{table.source}: no column holds proteins, of {listed}. If one does, name it with --sequence_column"
+            f"{table.source}: no column holds proteins, of {listed(table.header)}. If one does, name it with "
+            "--sequence_column, or call it 'sequence' in a header"
         )
-    if usual is not None and usual not in found and not is_nucleotides(usual) and _may_be_proteins(columns[usual]):
-        found.insert(0, usual)
     if len(found) > 1:
-        listed = " and ".join(repr(table.header[index]) for index in found)
-        raise InputError(f"{table.source}: the columns {listed} may all hold proteins. Name one with --sequence_column")
-    if alone:
-        _refuse_wrapped_lines(table.source, columns[found[0]])
-    else:
-        logger.info("%s: the proteins are in column %d, %r.", table.source, found[0] + 1, table.header[found[0]])
-    return found[0]
+        names = " and ".join(_described(table, index) for index in found)
+        raise InputError(f"{table.source}: the columns {names} may all hold proteins. Name one with --sequence_column")
+    [index] = found
+    if index not in usual and not is_refused_as_nucleotides(index):
+        if is_only_column:
+            _refuse_wrapped_lines(table.source, columns[index])
+        _refuse_doubtful_header(table, index, columns)
+    return index
 
 
-def _may_be_proteins(cells: list[str]) -> bool:
-    def survives_cleaning(cell: str) -> bool:
-        letters = screening.letters_of(cell)
-        return bool(letters) and not screening.is_prose(cell) and not screening.is_word_or_id(cell, letters)
-
-    return _mostly(cells, survives_cleaning)
+def _refuse_doubtful_header(table: Table, index: int, columns: list[list[str]]) -> None:
+    """A first line such as ``heavy`` or ``gilgfvftl`` may be a column's name, and may be a peptide."""
+    label = table.header[index].strip()
+    is_name_above_numbers = any(
+        screening.letters_of(name) and _is_filled(name) and _mostly(cells, screening.is_number)
+        for name, cells in zip(table.header, columns, strict=True)
+    )
+    is_certain = (
+        not label
+        or not table.header_is_a_row
+        or _ABOUT_SEQUENCES.search(label)
+        or screening.is_plain_label(label)
+        or _has_id_name(table.header)
+        or is_name_above_numbers
+    )
+    if not is_certain:
+        raise InputError(
+            f"{table.source}: {label[:60]!r}, above the proteins, may be a header or a sequence. If it is a header, "
+            "give it as --sequence_column. If it is a sequence, add a header that calls its column 'sequence'"
+        )
 
 
 def _refuse_wrapped_lines(source: str, lines: list[str]) -> None:
@@ -168,22 +150,29 @@ def _refuse_wrapped_lines(source: str, lines: list[str]) -> None:
         )
 
 
-def table_entries(table: Table, column: int, origin: Origin) -> Iterator[Entry]:
-    """Each row's id and sequence. Without a column of ids, they are 1, 2, 3 and so on."""
-    names = list(map(plain_name, table.header))
-    ids = next((names.index(name) for name in _ID_NAMES if name in names), None)
-    for count, (number, cells, uneven) in enumerate(table.rows([column] if ids is None else [column, ids]), 1):
-        name, text = str(count) if ids is None else cells[ids].strip(), cells[column]
-        if cells[0].startswith("# ") and not _is_protein(text, 1):
-            origin.skip_record(name, number, "comment lines")  # It has all its cells, so it may be a record.
-        elif uneven and _is_shifted(text, cells):
+def _described(table: Table, index: int) -> str:
+    return repr(table.header[index][:60]) if table.header[index] else str(index + 1)
+
+
+def table_entries(table: Table, column: int, id_column: str | None, origin: Origin) -> Iterator[Entry]:
+    """Each row's id and sequence. Without a column of ids, the ids are 1, 2, 3 and so on."""
+    ids = table.column(id_column) if id_column else table.first_column_of(_ID_NAMES)
+    header = f"the header is {', '.join(table.header)[:60]!r}" if any(table.header) else "there is no header"
+    id_source = "count the rows from 1" if ids is None else f"are in column {_described(table, ids)}"
+    origin.log(f"{header}; the sequences are in column {_described(table, column)}, and the ids {id_source}")
+
+    for count, row in enumerate(table.rows([column] if ids is None else [column, ids]), 1):
+        name, text = str(count) if ids is None else row.cells[ids].strip(), row.cells[column]
+        if row.blank and len(row.cells) > 1:  # In a single column, a blank stands for a missing sequence.
+            origin.skip_line(name, row.number, "blank rows")
+        elif row.cells[0].startswith("# ") and not is_plain_protein(text, 1):
+            origin.skip_record(name, row.number, "comment lines")  # The row has all its cells, so it may be a record.
+        elif row.uneven and _is_shifted(text, row.cells):
             cause = f"its cells are shifted, so that {text[:40]!r} is under {table.header[column]!r}"
-            raise origin.error(name, number, f"{cause}. Is a separator missing, or one in a cell without quotes?")
+            raise origin.error(name, row.number, f"{cause}. Is a separator missing, or one in a cell without quotes?")
         else:
-            yield name, text, number
+            yield name, text, row.number
 
 
 def _is_shifted(text: str, cells: list[str]) -> bool:
-    if not _is_filled(text) or _is_protein(text, _PEPTIDE):
-        return False
-    return any(_is_protein(cell, LONG) for cell in cells)
+    return _is_filled(text) and not is_plain_protein(text) and any(is_plain_protein(cell, LONG) for cell in cells)

@@ -19,8 +19,8 @@ from hf_lr_extras.esm.data.text import reading
 from hf_lr_extras.settings import InputError
 
 FORMAT_VERSION = 2
-READER_VERSION = 2
-"""Raise it when any file comes to be read differently, so that what was prepared from it is not used again."""
+READER_VERSION = 3
+"""Raise this number when any file comes to be read differently, so that cached corpora are prepared again."""
 _COLUMNS = {"id": pa.string(), "sequence": pa.string(), "hash": pa.uint64()}
 _BATCH_BYTES = 1 << 23
 
@@ -44,7 +44,7 @@ def prepare(source: Source, cache_dir: Path) -> "Corpus":
 
     def write(file: RawIOBase) -> None:
         batches = ((part, batch) for part, each in enumerate(source.parts()) for batch in _in_batches(each.records()))
-        first = list(islice(batches, 1))  # Before there is a bar, which a small file's log lines would leave behind.
+        first = list(islice(batches, 1))  # A small file's log lines come now, and so leave no progress bar behind.
         progress = tqdm(desc=f"Preparing {source}"[:60], unit=" residues", unit_scale=True, delay=1)
         with pa.ipc.new_stream(file, schema) as writer, progress:
             for part, (names, sequences, size) in chain(first, batches):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from hf_lr_extras.esm.data.cleaning import TOO_LONG
@@ -16,8 +17,9 @@ _ANNOTATIONS = {"ss_pred", "ss_conf", "ss_dssp", "sa_dssp"}
 _ANNOTATION_ENDINGS = (":secstr", ":disorder")
 _PIR_NAME = re.compile(r"[PF]1;[^=]*")  # With "=", it is USEARCH's ">P1;size=2".
 _RESIDUE_LINE = re.compile(r"[A-Z-]{20,}\s*")
-_CHAIN_LENGTHS = re.compile(r"^#(\d+(?:,\d+)*)[ \t]+\d+(?:,\d+)*[ \t]*$", re.MULTILINE)  # ColabFold's "#22,22\t1,1".
-_MATCH_COLUMN = re.compile(r"[^A-Z-]*[A-Z-][a-z]*")
+_CHAIN_LENGTHS = re.compile(r"^#(\d{1,9}(?:,\d{1,9})*)[ \t]+\d+(?:,\d+)*[ \t]*$", re.MULTILINE)
+"""ColabFold's line above the alignment of a complex, such as ``#22,22 1,1``."""
+_MATCH_COLUMN = re.compile(r"[A-Z-][a-z]*")
 
 
 def has_headers(path: Path) -> bool:
@@ -45,7 +47,9 @@ def _chunks(path: Path, origin: Origin) -> Iterator[str]:
 def fasta_entries(path: Path, origin: Origin) -> Iterator[Entry]:
     chunks = _chunks(path, origin)
     preamble = next(chunks)
-    origin.skipped["lines before the first record"] += sum(1 for line in preamble.splitlines() if line.strip())
+    for number, line in enumerate(preamble.split("\n")):  # The preamble begins with an added line break.
+        if line.strip():
+            origin.skipped.add("lines before the first record", f"line {number}")
     chain_lengths = _declared_chains(preamble)
     for chunk in chunks:
         header, _, text = chunk.partition("\n")
@@ -55,7 +59,7 @@ def fasta_entries(path: Path, origin: Origin) -> Iterator[Entry]:
         if name in _ANNOTATIONS or name.endswith(_ANNOTATION_ENDINGS):
             origin.skip_record(name, None, "structure annotations")
         elif ";" in name and _PIR_NAME.fullmatch(name):
-            yield name, _without_description(text, origin), None
+            yield name, _without_description(name, text, origin), None
         elif len(chain_lengths) > 1:
             yield name, _with_chains_marked(name, text, chain_lengths, origin), None
         else:
@@ -63,12 +67,12 @@ def fasta_entries(path: Path, origin: Origin) -> Iterator[Entry]:
         chain_lengths = next_lengths or chain_lengths
 
 
-def _without_description(text: str, origin: Origin) -> str:
+def _without_description(name: str, text: str, origin: Origin) -> str:
     """In PIR, the line under the header describes the protein."""
     description, _, sequence = text.partition("\n")
     if not sequence.strip() or _RESIDUE_LINE.fullmatch(description):
         return text
-    origin.skipped["description lines"] += 1
+    origin.skip_line(name, None, "description lines")
     return sequence
 
 
@@ -80,13 +84,10 @@ def _declared_chains(text: str) -> list[int]:
 def _with_chains_marked(name: str, text: str, lengths: list[int], origin: Origin) -> str:
     """Put ``:`` between the chains of a row of a complex's alignment. Insertions, in lower case, take no column."""
     row, mark, comments = text.partition("\n#")
-    columns = _MATCH_COLUMN.findall(row)
-    if len(columns) in (0, *lengths):
+    column_ends = [column.end() for column in _MATCH_COLUMN.finditer(row)]
+    if len(column_ends) in (0, *lengths):
         return text
-    if len(columns) != sum(lengths):
-        raise origin.error(name, None, f"it has {len(columns)} columns, but the '#' line gives chains of {lengths}")
-    chains, start = [], 0
-    for length in lengths:
-        chains.append("".join(columns[start : start + length]))
-        start += length
-    return ":".join(chains) + row[sum(map(len, chains)) :] + mark + comments
+    if len(column_ends) != sum(lengths):
+        raise origin.error(name, None, f"it has {len(column_ends)} columns, but the '#' line gives chains of {lengths}")
+    cuts = [0, *(column_ends[count - 1] if count else 0 for count in accumulate(lengths[:-1])), len(row)]
+    return ":".join(row[start:stop] for start, stop in pairwise(cuts)) + mark + comments

@@ -1,7 +1,9 @@
-"""What is not a protein, though it is spelled in letters that would pass for residues."""
+"""Telling proteins from other text that is spelled in letters which would pass for residues."""
 
 import re
 import string
+
+from hf_lr_extras.esm.data import pairs
 
 NUCLEOTIDES = b"ACGTUN"
 THREE_LETTER_CODES = frozenset(
@@ -10,6 +12,9 @@ THREE_LETTER_CODES = frozenset(
 )
 LONG = 20
 """A run of so many letters is hardly a word, a placeholder or a name."""
+PEPTIDE = 7
+"""With fewer capitals than this, a cell may well be a gene's name."""
+COMMENT_MARKS = (";", "#", "!", "//", "```")
 
 _PLACEHOLDERS = re.compile(
     r"#?n/?a|n/?d|n\.[ad]\.|<na>|nan|nil|none|null|\\n|\?+|tb[ad]|todo|true|false|no data|see text"
@@ -23,6 +28,9 @@ _CAPITALS = bytes.maketrans(string.ascii_lowercase.encode(), string.ascii_upperc
 _NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.ascii_letters)
 _RARE = b"JOU"  # A tenth of English letters, and next to none of a protein's.
 _DIGIT_IN_A_WORD = re.compile(r"[A-Za-z]\d|\d[A-Za-z]")
+_SEQUENCE_TEXT = re.compile(r"[A-Za-z#*.:\s-]+")
+_END_GROUPS = re.compile(r"^(?:Ac|[Aa]cetyl|H2N|NH2|H(?=-.*-(?:OH|NH2)$))-|(?:-(?:OH|COOH|CONH2|[Aa]mide)|[- ]?NH2)$")
+_NOT_COLUMNS = (string.ascii_lowercase + string.whitespace + ".").encode()
 
 
 def letters_of(text: str) -> bytes:
@@ -42,6 +50,59 @@ def is_placeholder(text: str, among_dipeptides: bool = False) -> bool:
 
 def is_dipeptide(text: str) -> bool:
     return len(text) == 2 and text.isalpha() and text.isupper() and text not in _ALSO_DIPEPTIDES
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(r"\s*[+-]?[\d.,]+([eE][+-]?\d+)?\s*", text) is not None
+
+
+def without_end_groups(text: str) -> str:
+    """``MKT`` for ``Ac-MKT-NH2``, as chemists write peptides."""
+    return _END_GROUPS.sub("", text)
+
+
+def has_attached_label(text: str) -> bool:
+    """Whether a hyphen sets off a short piece at either end of one line, as in ``FITC-Ahx-SIINFEKL``."""
+    pieces = text.strip("-").split("-")
+    if len(pieces) == 1 or "\n" in text or "--" in text:
+        return False
+    is_cut_into_blocks = in_blocks(pieces) and len(pieces[0]) in (1, 10)
+    return min(len(pieces[0]), len(pieces[-1])) < LONG and not is_cut_into_blocks
+
+
+def is_alignment(texts: list[str]) -> bool:
+    """Whether the records have runs of gaps, or are equally wide with gaps in differing columns."""
+    rows = [text.encode().translate(None, _NOT_COLUMNS) for text in texts if letters_of(text)]
+    if any(b"--" in row for row in rows):
+        return True
+    return len(set(map(len, rows))) == 1 and len({tuple(map(len, row.split(b"-"))) for row in rows}) > 1
+
+
+def is_plain_protein(cell: str, shortest: int = PEPTIDE) -> bool:
+    """Whether a table's cell is plainly a protein. Cleaning accepts more, once the column is known."""
+    cell = without_end_groups(cell.strip())
+    if not _SEQUENCE_TEXT.fullmatch(cell) or is_placeholder(cell):
+        return False
+    if " " in cell and not all(in_blocks(line.split()) for line in cell.splitlines() if line.strip()):
+        return False
+    letters = letters_of(cell)
+    if len(letters) >= LONG:
+        return rare_letters(letters) <= max(1, len(letters) / 20)
+    if len(cell) >= 6 and pairs.are_pairs(cell.encode()):
+        return shortest < LONG and bool(letters)
+    return len(letters) >= shortest and cell.isupper() and b"O" not in letters
+
+
+def may_be_protein(cell: str) -> bool:
+    """Whether cleaning would try to read the cell as a protein, where it skips words and sentences."""
+    letters = letters_of(cell)
+    return bool(letters) and not is_prose(cell) and not is_word_or_id(cell, letters)
+
+
+def is_plain_label(text: str) -> bool:
+    """Whether the text is a comment, or words that no standard residues spell, like ``input`` or ``chain_a``."""
+    is_words = re.fullmatch(r"[\w ]+", text) and re.search("[ou_]", text) and not re.search("[A-Z]{5}", text)
+    return bool(is_words) or text.startswith(COMMENT_MARKS)
 
 
 def is_three_letter_codes(text: str, letters: bytes) -> bool:
@@ -92,14 +153,15 @@ def is_prose(line: str) -> bool:
     return len(words) > 2 or words[0].istitle()
 
 
-def mixes_residues_and_words(line: str) -> bool:
+def mixes_residues_and_words(line: str, is_whole_record: bool) -> bool:
     """Like ``MKTAYIAKQRQ mutant``, of which neither all nor nothing is the protein."""
     if line.isupper():
         return False
     words = _words(line)
     if len(words) < 2 or in_blocks(words):
         return False
-    runs = [word for word in words if len(word) >= 10 and word.isupper() and not rare_letters(word.encode())]
+    shortest = 2 if is_whole_record and not is_prose(line) else 10  # A sentence may have abbreviations.
+    runs = [word for word in words if len(word) >= shortest and word.isupper() and not rare_letters(word.encode())]
     return bool(runs) and any(len(word) > 1 and (word.islower() or word.istitle()) for word in words)
 
 

@@ -43,6 +43,7 @@ class Source:
     sequence_column: str | None = None
     allow_nucleotides: bool = False
     alphabet: str = "esm2"
+    id_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.alphabet not in BYTES_PER_RESIDUE:
@@ -61,48 +62,54 @@ class Source:
             raise InputError(f"cannot read {self.dataset_name}: {error.__cause__ or error}") from error
 
     @cached_property
-    def _paths(self) -> list[Path]:
+    def paths(self) -> list[Path]:
+        """The files that are read, with each folder replaced by its sequence files."""
         return [file for path in self.files for file in (_files_in(path) if path.is_dir() else [path])]
 
     def version(self) -> list[Any]:
         """All that the records depend on."""
-        files = [Path(file["filename"]) for file in self._dataset.cache_files] if self.dataset_name else self._paths
-        return [*map(file_version, files), self.sequence_column, self.allow_nucleotides, self.alphabet]
+        files = [Path(file["filename"]) for file in self._dataset.cache_files] if self.dataset_name else self.paths
+        return [*map(file_version, files), self.sequence_column, self.allow_nucleotides, self.alphabet, self.id_column]
 
     def parts(self) -> list["Source"]:
         """One source for each file or folder that was given."""
         return [replace(self, files=(path,)) for path in self.files] if len(self.files) > 1 else [self]
 
-    def records(self, one_each: bool = False) -> Iterator[Record]:
+    def records(self, one_each: bool = False, quiet: bool = False) -> Iterator[Record]:
         """Stream each protein's id and residues. Every file is read on its own, in the order given.
 
-        With ``one_each``, a record that would be skipped or split into chains is an error.
+        With ``one_each``, a record that would be skipped or split into chains is an error. ``quiet`` logs nothing.
         """
         if self.dataset_name:
-            yield from self._table_records(dataset_table(self.dataset_name, self._dataset), one_each)
-        for path in self._paths:
+            yield from self._table_records(dataset_table(self.dataset_name, self._dataset), one_each, quiet)
+        for path in self.paths:
             try:
-                yield from self._file_records(path, one_each)
+                yield from self._file_records(path, one_each, quiet)
             except (NotText, columns.NoProteinColumn) as error:
                 raise InputError(f"{error}. {_FORMATS}") from None
 
-    def _file_records(self, path: Path, one_each: bool) -> Iterator[Record]:
-        # A pipe can be opened only once, which leaves no look at its start.
-        if format_suffix(path) not in TABLE_SUFFIXES and (not path.is_file() or has_headers(path)):
-            origin = Origin(str(path), one_each)
+    def _file_records(self, path: Path, one_each: bool, quiet: bool) -> Iterator[Record]:
+        # A pipe can be read only once, so its start cannot be inspected: it has to be FASTA.
+        if is_fasta(path) or (not path.is_file() and format_suffix(path) not in TABLE_SUFFIXES):
+            origin = Origin(str(path), one_each, quiet)
             return cleaned(fasta_entries(path, origin), origin, self.alphabet, self.allow_nucleotides)
         find_header = header_with(self.sequence_column) if self.sequence_column else columns.find_header
-        return self._table_records(read_table(path, find_header, errors="replace"), one_each)
+        return self._table_records(read_table(path, find_header, errors="replace"), one_each, quiet)
 
-    def _table_records(self, table: Table, one_each: bool) -> Iterator[Record]:
+    def _table_records(self, table: Table, one_each: bool, quiet: bool) -> Iterator[Record]:
         if not table.header:
             raise InputError(f"{table.source} has no sequences: it is empty")
         if self.sequence_column:
             column = table.column(self.sequence_column)
         else:
             column = columns.protein_column(table, self.allow_nucleotides)
-        origin = Origin(table.source, one_each, table.skipped)
-        return cleaned(columns.table_entries(table, column, origin), origin, self.alphabet, self.allow_nucleotides)
+        origin = Origin(table.source, one_each, quiet, table.skipped)
+        entries = columns.table_entries(table, column, self.id_column, origin)
+        return cleaned(entries, origin, self.alphabet, self.allow_nucleotides)
+
+
+def is_fasta(path: Path) -> bool:
+    return path.is_file() and format_suffix(path) not in TABLE_SUFFIXES and has_headers(path)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from hf_lr_extras.esm.data.delimited import NumberedCells
+from hf_lr_extras.esm.data.skipped import Skipped
 from hf_lr_extras.settings import InputError, unknown
 
 Grid = list[list[str]]
@@ -25,6 +26,8 @@ class Row(NamedTuple):
     """One for each name in the header."""
     uneven: bool = False
     """Whether it was written with more or fewer cells than most rows."""
+    blank: bool = False
+    """Whether it is a row of a sheet or of separated text with no cell filled."""
 
 
 @dataclass
@@ -35,10 +38,17 @@ class Table:
     """The first rows, to judge the columns by."""
     rows: Callable[[Sequence[int] | None], Iterator[Row]]
     """Stream the rows, once. Given the indices of some columns, and not ``None``, it may leave the others empty."""
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: Skipped = field(default_factory=Skipped)
     """What was not a row, by kind. It is complete once the rows are read."""
     has_row_names: bool = False
     """The header was one name short, as R writes it, so an empty name was put in front."""
+    header_is_a_row: bool = False
+    """The header was picked from the file's rows. Parquet and JSON record their names apart from the data."""
+
+    def first_column_of(self, names: Iterable[str]) -> int | None:
+        """The index of the column with the earliest of ``names`` that the table has, in any case."""
+        present = list(map(plain_name, self.header))
+        return next((present.index(name) for name in map(plain_name, names) if name in present), None)
 
     def column(self, name: str) -> int:
         """The index of the one column of that name, in any case."""
@@ -53,6 +63,11 @@ class Table:
 
 def plain_name(label: str) -> str:
     return label.lstrip("#").strip().lower()
+
+
+def listed(names: list[str]) -> str:
+    """The first of some columns' names, for a message."""
+    return ", ".join(repr(name[:30]) for name in names[:12])
 
 
 def extent(cells: list[str]) -> int:
@@ -92,38 +107,41 @@ def table_in_grid(
     one_name_short = all(len(cells) == len(header) + 1 for cells in below) and any(cells[-1] for cells in below)
     has_row_names = one_name_short and len({cells[0] for cells in below}) == len(below)
     names = ["", *header] if has_row_names else header
-    sample = [_fitted(cells, len(names)) for cells in below]
-    skipped = Counter({"rows above the header": sum(1 for cells in first_rows[: max(height - 1, 0)] if extent(cells))})
+    sample = [fitted(cells, len(names)) for cells in below]
+    skipped = Skipped()
+    for cells in filter(extent, first_rows[: max(height - 1, 0)]):
+        skipped.add("rows above the header", repr(" ".join(cells).strip()[:30]))
     rows = partial(_data_rows, source, rest(height, len(names)), header, len(names), usual, skipped)
-    return Table(source, names, sample, lambda columns: rows(), skipped, has_row_names)
+    return Table(source, names, sample, lambda columns: rows(), skipped, has_row_names, header_is_a_row=True)
 
 
-def _fitted(cells: list[str], width: int) -> list[str]:
+def fitted(cells: list[str], width: int) -> list[str]:
+    """The row, cut or padded to ``width`` cells."""
     return cells[:width] + [""] * (width - len(cells))
 
 
 def _is_comment(cells: list[str], width: int) -> bool:
-    """A ``#`` alone does not make one: ``#12`` is an id, and ``#N/A`` a cell."""
+    """A leading ``#`` is not enough for a comment: ``#12`` is an id, and ``#N/A`` a cell."""
     if cells[0].startswith("# "):
         return len(cells) != width or extent(cells) == 1
     return cells[0].startswith("#") and len(cells) == 1 and width > 1
 
 
 def _data_rows(
-    source: str, grid: Iterable[NumberedCells], header: list[str], width: int, usual: int, skipped: Counter[str]
+    source: str, grid: Iterable[NumberedCells], header: list[str], width: int, usual: int, skipped: Skipped
 ) -> Iterator[Row]:
     names = [name for name in header if name]
     name_set = set(names)
-    empty_rows: list[int] = []  # They count only if data follows.
+    empty_rows: list[int] = []  # Empty rows at the end of the file are dropped.
     for number, cells in grid:
         if not any(map(str.strip, cells)):
             empty_rows.append(number)
         elif cells[0].startswith("#") and _is_comment(cells, width):
-            skipped["comment lines"] += 1
+            skipped.add("comment lines", f"row {number}")
         elif (cells[0] in name_set or not cells[0]) and name_set == set(filter(None, cells)):  # Files joined with cat.
             if list(filter(None, cells)) != names:
                 raise InputError(f"{source}, row {number}: a second header has the columns in another order")
-            skipped["repeated headers"] += 1
+            skipped.add("repeated headers", f"row {number}")
         elif len(cells) > width and extent(cells) > width:
             raise InputError(
                 f"{source}, row {number}: it has {extent(cells)} cells, but the table has {width} columns. "
@@ -131,6 +149,6 @@ def _data_rows(
             )
         else:
             if empty_rows:
-                yield from (Row(empty, [""] * width) for empty in empty_rows)
+                yield from (Row(empty, [""] * width, blank=True) for empty in empty_rows)
                 empty_rows.clear()
-            yield Row(number, cells if len(cells) == width else _fitted(cells, width), len(cells) != usual)
+            yield Row(number, cells if len(cells) == width else fitted(cells, width), len(cells) != usual)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from hf_lr_extras.esm.data import delimited
 from hf_lr_extras.esm.data.delimited import NumberedCells
-from hf_lr_extras.esm.data.table import FindHeader, Grid, Row, Table, table_in_grid
+from hf_lr_extras.esm.data.table import FindHeader, Grid, Row, Table, extent, fitted, table_in_grid
 from hf_lr_extras.esm.data.text import format_suffix, open_binary, read_lines, reading, take_sample
 from hf_lr_extras.settings import InputError
 
@@ -88,7 +88,7 @@ def _separated_text(path: Path, find_header: FindHeader, errors: str, cells_are_
 def _workbook(path: Path, find_header: FindHeader) -> Table:
     import openpyxl
 
-    with open_binary(path) as file, warnings.catch_warnings(action="ignore"):  # They are about styles.
+    with open_binary(path) as file, warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles.
         book = openpyxl.load_workbook(BytesIO(file.read()), read_only=True, data_only=True)
 
     def rows_of(sheet: Any) -> Iterator[list[str]]:
@@ -98,9 +98,8 @@ def _workbook(path: Path, find_header: FindHeader) -> Table:
                 yield list(map(_text, values))
 
     def first_rows_of(sheet: Any) -> Grid:
-        rows = take_sample(rows_of(sheet), len)
-        width = max(map(len, rows), default=0)
-        return [cells + [""] * (width - len(cells)) for cells in rows]
+        width = max(map(extent, rows_of(sheet)), default=0)  # A note may stand beside the table in any row.
+        return [fitted(cells, width) for cells in take_sample(rows_of(sheet), len)]
 
     grids = {sheet.title: first_rows_of(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
     found = {title: height for title, grid in grids.items() if (height := find_header(grid)) is not None}
@@ -110,7 +109,7 @@ def _workbook(path: Path, find_header: FindHeader) -> Table:
 
     def rest(height: int, width: int) -> Iterator[NumberedCells]:
         for number, cells in islice(enumerate(rows_of(book[title]), 1), height, None):
-            yield number, cells + [""] * (width - len(cells))
+            yield number, fitted(cells, width)
 
     return table_in_grid(f"{path}, sheet {title!r}", grids[title], found.get(title), rest)
 

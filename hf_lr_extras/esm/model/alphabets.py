@@ -22,7 +22,7 @@ class Alphabet:
 
     @classmethod
     def of_vocabulary(cls, tokens: list[str]) -> "Alphabet":
-        """That of a model's own tokenizer, whatever the order of its residues."""
+        """The alphabet of a model's own tokenizer, whatever the order of its residues."""
         for known in ALPHABETS.values():
             needed = {token for token in known.tokens if token == "<mask>" or token[0] in STANDARD}
             if tuple(tokens[:4]) == SPECIAL and needed <= set(tokens):
@@ -32,6 +32,10 @@ class Alphabet:
     @property
     def letters_per_residue(self) -> int:
         return 2 if self.name == "saprot" else 1
+
+    def residues_of(self, sequence: bytes) -> str:
+        """A cleaned sequence without its structure letters."""
+        return sequence[:: self.letters_per_residue].decode()
 
     @cached_property
     def mask(self) -> int:
@@ -53,19 +57,19 @@ class Alphabet:
         return self._ids_by_code[256 * letters[starts].astype(np.int64) + letters[starts + 1]]
 
     def _with_residue(self, residue: str) -> list[int]:
-        """For each token, the one with this residue and the same structure."""
+        """For each token, the id of the token with this residue and the same structure letter."""
         ids = {token: index for index, token in enumerate(self.tokens)}
         structures = (token[1] if len(token) == 2 else "#" for token in self.tokens)
         return [ids.get(residue + structure if self.name == "saprot" else residue, UNK) for structure in structures]
 
     @cached_property
     def hidden(self) -> np.ndarray:
-        """For each token, the one that hides its residue."""
+        """For each token, the token that masks its residue."""
         return np.array(self._with_residue("#")) if self.name == "saprot" else np.full(len(self.tokens), self.mask)
 
     @cached_property
     def substitutes(self) -> np.ndarray:
-        """For each token, the twenty with a standard residue in the place of its own."""
+        """For each token, the twenty tokens that replace its residue with a standard one."""
         return np.array([self._with_residue(residue) for residue in STANDARD]).T
 
     @cached_property

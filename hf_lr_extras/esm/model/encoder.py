@@ -1,6 +1,7 @@
 """A padding-free forward pass over the weights of a stock ``EsmModel``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers.models.esm import modeling_esm as stock
 from hf_lr_extras.esm.model.alphabets import PAD
 from hf_lr_extras.esm.model.attention import Spans, attend
 from hf_lr_extras.esm.model.packed import Packed
+from hf_lr_extras.esm.model.unmodified import STOCK_MODULES, is_unmodified
 
 _USUALLY_MASKED = 0.15 * 0.8
 """The share of masks that ESM's token dropout is scaled for, whatever a model is trained with."""
@@ -77,7 +79,7 @@ def _run_layer(layer: Any, hidden: Tensor, layout: Layout, last: bool) -> Tensor
 
 
 class EsmLayer(stock.EsmLayer):
-    """For sharding and recomputation, which need a layer to be called. FSDP finds it by its stock name."""
+    """A layer that runs the packed pass when called, as sharding and recomputation need. FSDP finds it by name."""
 
     def forward(
         self, hidden: Tensor, *args: Any, layout: Layout | None = None, last: bool = False, **kwargs: Any
@@ -89,36 +91,66 @@ def rotary_of(esm: stock.EsmModel) -> Any:
     return next((module for module in esm.children() if hasattr(module, "inv_freq")), None)
 
 
+def encode(
+    esm: stock.EsmModel,
+    batch: Packed,
+    compiled: bool = False,
+    head: Callable[[Tensor], Tensor] | None = None,
+    layers: int | None = None,
+) -> Tensor:
+    """The last hidden states at the batch's rows, or what ``head`` makes of them.
+
+    With ``layers``, only so many run, and the result is the stock ``hidden_states[layers]``.
+    """
+    wanted = len(batch.input_ids if batch.rows is None else batch.rows)
+    packs = can_pack(esm)  # Before the cut, which may leave no layer to look at.
+    with _cut_after(esm.encoder, layers):
+        hidden = _encode_packed(esm, batch, compiled) if packs else call_padded(esm, batch, "last_hidden_state")
+    return (head(hidden) if head else hidden)[:wanted]
+
+
 def packs_exactly(config: EsmConfig) -> bool:
+    """Whether the packed pass computes the architecture that ``config`` describes."""
     plain = not (config.emb_layer_norm_before or config.is_decoder)
     dropout = config.hidden_dropout_prob or config.attention_probs_dropout_prob
     return plain and not dropout and config.position_embedding_type == "rotary"
 
 
-def encode(
-    esm: stock.EsmModel, batch: Packed, compiled: bool = False, head: Callable[[Tensor], Tensor] | None = None
-) -> Tensor:
-    """The last hidden states at the batch's rows, or what ``head`` makes of them."""
-    wanted = len(batch.input_ids if batch.rows is None else batch.rows)
-    packs = packs_exactly(esm.config) and _has_plain_weights(esm)
-    hidden = _encode_packed(esm, batch, compiled) if packs else _encode_padded(esm, batch)
-    return (head(hidden) if head else hidden)[:wanted]
+def can_pack(model: Any) -> bool:
+    """Whether the packed pass gives what calling ``model`` would.
+
+    The pass reads weights without calling their modules, so it would miss an adapter, a quantised format or a hook.
+    """
+    if not packs_exactly(model.config):
+        return False
+    adopted = [module for module in model.modules() if isinstance(module, EsmLayer)]
+    if adopted:  # Pretraining calls each layer, which runs the wrappers and hooks that shard the layer.
+        return all(type(part) in STOCK_MODULES for layer in adopted for part in layer.modules() if part is not layer)
+    return all(map(is_unmodified, model.modules()))
 
 
-def _has_plain_weights(esm: stock.EsmModel) -> bool:
-    """The packed pass reads a layer's weights itself, which would leave out an adapter or a quantised format."""
-    if isinstance(esm.encoder.layer[0], EsmLayer):
-        return True
-    weighted = (module for module in esm.encoder.modules() if hasattr(module, "weight"))
-    return all(type(module) in (torch.nn.Linear, torch.nn.LayerNorm) for module in weighted)
+@contextmanager
+def _cut_after(encoder: Any, layers: int | None) -> Iterator[None]:
+    """Take out the later layers and the final norm for a while, so that neither pass runs them."""
+    all_layers, norm = encoder.layer, encoder.emb_layer_norm_after
+    if layers is None or layers == len(all_layers):
+        yield
+        return
+    encoder.layer, encoder.emb_layer_norm_after = all_layers[:layers], torch.nn.Identity()
+    try:
+        yield
+    finally:
+        encoder.layer, encoder.emb_layer_norm_after = all_layers, norm
 
 
-def _encode_padded(esm: stock.EsmModel, batch: Packed) -> Tensor:
+def call_padded(model: Any, batch: Packed, output: str) -> Tensor:
+    """Call ``model`` as usual on a padded batch, and take the batch's rows from the output of that name."""
     owners = batch.owners()
     padded = batch.input_ids.new_full((len(batch.lengths), max(batch.lengths)), PAD)
     padded[owners, batch.positions] = batch.input_ids
-    hidden = esm(padded, attention_mask=padded != PAD).last_hidden_state[owners, batch.positions]
-    return hidden if batch.rows is None else hidden[batch.rows]
+    values = model(padded, attention_mask=padded != PAD, return_dict=True)[output]
+    values = values.to(padded.device)[owners, batch.positions]  # With a device_map, the last layer may be elsewhere.
+    return values if batch.rows is None else values[batch.rows]
 
 
 def _encode_packed(esm: stock.EsmModel, batch: Packed, compiled: bool) -> Tensor:
@@ -134,9 +166,8 @@ def _encode_packed(esm: stock.EsmModel, batch: Packed, compiled: bool) -> Tensor
         hidden = (hidden * scale[:, None]).to(hidden.dtype)
     for layer in esm.encoder.layer:
         last = layer is esm.encoder.layer[-1]
-        hidden = (
-            layer(hidden, layout=layout, last=last)
-            if isinstance(layer, EsmLayer)
-            else _run_layer(layer, hidden, layout, last)
-        )
+        if type(layer) is stock.EsmLayer:
+            hidden = _run_layer(layer, hidden, layout, last)
+        else:  # Our EsmLayer, which FSDP1 or activation checkpointing may have wrapped.
+            hidden = layer(hidden, layout=layout, last=last)
     return esm.encoder.emb_layer_norm_after(hidden)

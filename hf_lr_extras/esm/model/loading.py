@@ -1,5 +1,6 @@
 """A model and a tokenizer: new from a preset, or released weights."""
 
+import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +12,10 @@ from transformers.utils import cached_file
 
 from hf_lr_extras.esm.model.alphabets import ALPHABETS, ESM2, PAD, Alphabet
 from hf_lr_extras.settings import InputError, unknown
+from hf_lr_extras.trainer.checkpoints import store
+
+SUPPORTED_MODELS = "Supported are ESM-2, ESM-1b, ESM-1v and SaProt as transformers saves them, not ESM-C or ESM3"
+_MODEL_FILES = ("config.json", "vocab.txt", "model*.safetensors*", "pytorch_model*.bin*", "adapter_*")
 
 
 def new_config(layers: int, width: int, heads: int, alphabet: Alphabet = ESM2) -> transformers.EsmConfig:
@@ -68,22 +73,55 @@ def window(config: transformers.EsmConfig) -> int:
 
 
 def describe(name: str, alphabet_name: str | None = None) -> tuple[transformers.EsmConfig, Alphabet]:
-    """The config and the alphabet of a model on the Hub or in a folder."""
+    """The config and the alphabet of a model on the Hub or in a folder. A damaged checkpoint is refused."""
+    _refuse_damaged(name)
+    if _find_file(name, "config.json") is None and _find_file(name, "adapter_config.json"):
+        raise InputError(
+            f"model_name_or_path: {name} holds only an adapter. Load it with peft, call merge_and_unload(), and save "
+            "the result; or pass the loaded model to esm.score or esm.embed"
+        )
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
+        settings, _ = transformers.EsmConfig.get_config_dict(name)
     except (OSError, ValueError) as error:
-        raise InputError(f"model_name_or_path: cannot load {name}: {str(error).splitlines()[0]}") from None
-    if config.model_type != "esm" or config.is_folding_model:
-        raise InputError(f"model_name_or_path: {name} is not an ESM language model")
+        cause = str(error).splitlines()[0]
+        cause = cause if Path(name).is_dir() else f"it is no folder, and the Hub's client says: {cause}"
+        raise InputError(f"model_name_or_path: cannot load {name}: {cause}") from None
+    if settings.get("model_type") != "esm" or settings.get("is_folding_model"):
+        kind = "ESMFold" if settings.get("is_folding_model") else settings.get("model_type")
+        cause = f"is a model of the type {kind!r}" if kind else "has no config.json with a model_type"
+        raise InputError(f"model_name_or_path: {name} {cause}. {SUPPORTED_MODELS}")
+    config = transformers.AutoConfig.from_pretrained(name)
     return config, alphabet_of(config, alphabet_name)
 
 
-def alphabet_of(config: transformers.EsmConfig, expected: str | None = None) -> Alphabet:
-    """Its tokenizer decides. For a model that comes with none, the number of its tokens does."""
-    name = config.name_or_path
+def _refuse_damaged(name: str) -> None:
+    if (Path(name) / store.UNFINISHED).exists():
+        raise InputError(f"model_name_or_path: the save of {name} was interrupted")
+    for pattern in _MODEL_FILES if Path(name).is_dir() else ():
+        if damage := store.damage(Path(name), only=pattern):
+            raise InputError(f"model_name_or_path: {name}: {damage}")
+
+
+def _find_file(name: str, file: str) -> Path | None:
+    """A model's file, in its folder or in the Hub's cache."""
     try:
-        tokens = Path(cached_file(name, "vocab.txt")).read_text("utf-8").split()
+        return Path(path) if (path := cached_file(name, file)) else None
     except (OSError, ValueError):
+        return None
+
+
+def files_of(name: str) -> list[Path]:
+    """The files on this machine that loading the model reads."""
+    config = _find_file(name, "config.json")
+    return [file for pattern in _MODEL_FILES for file in config.parent.glob(pattern)] if config else []
+
+
+def alphabet_of(config: transformers.EsmConfig, expected: str | None = None) -> Alphabet:
+    """The alphabet of the model's tokenizer, or for a model without one, the alphabet with as many tokens."""
+    name = config.name_or_path
+    if vocabulary := _find_file(name, "vocab.txt"):
+        tokens = vocabulary.read_text("utf-8", "replace").split()
+    else:
         tokens = next((list(each.tokens) for each in ALPHABETS.values() if len(each.tokens) == config.vocab_size), [])
     try:
         alphabet = Alphabet.of_vocabulary(tokens + [f"<added_{n}>" for n in range(len(tokens), config.vocab_size)])
@@ -97,7 +135,7 @@ def alphabet_of(config: transformers.EsmConfig, expected: str | None = None) -> 
 
 
 def released_model(name: str, config: transformers.EsmConfig, with_head: bool = True) -> Any:
-    """Its tensors are mapped from the files, so they take no memory of this process's own until they are changed."""
+    """The weights are memory-mapped, so they take no private memory until they are changed."""
     try:
         model, report = transformers.EsmForMaskedLM.from_pretrained(
             name, config=config, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
@@ -108,6 +146,9 @@ def released_model(name: str, config: transformers.EsmConfig, with_head: bool = 
     optional = ("contact_head", "inv_freq") if with_head else ("contact_head", "inv_freq", "lm_head")
     if needed := sorted(key for key in absent if not any(part in key for part in optional)):
         raise InputError(f"model_name_or_path: {name} has no weights that fit {needed[0]}, so those would be random")
+    for key, weight in model.named_parameters():
+        if not all(map(math.isfinite, weight.detach().aminmax())):
+            raise InputError(f"model_name_or_path: {name} is damaged or has diverged: {key} is not finite")
     return model
 
 

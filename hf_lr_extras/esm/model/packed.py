@@ -11,7 +11,7 @@ from hf_lr_extras.esm.model.alphabets import PAD
 
 
 def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """A copy need not be waited for only from pinned memory to CUDA. Elsewhere its source might be freed first."""
+    """Only a copy from pinned memory to CUDA is safe without blocking. Elsewhere the source might be freed first."""
     if tensor.is_cpu and torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -51,7 +51,7 @@ class Packed:
         return (self.positions == 0).cumsum(0) - 1
 
     def filled(self, tokens: int, rows: int) -> "Packed":
-        """With one more, meaningless protein, which brings the tokens and the rows to a multiple of these."""
+        """The batch with a dummy protein, which pads it to a multiple of ``tokens`` tokens and ``rows`` rows."""
         size = tokens - len(self.input_ids) % tokens
         ids, positions = F.pad(self.input_ids, (0, size), value=PAD), torch.cat([self.positions, torch.arange(size)])
         if self.rows is None or self.row_counts is None:
