@@ -22,8 +22,8 @@ _MUTANT_COLUMNS = (
     *("mutant", "mutants", "mutation", "mutations", "variant", "hgvs_pro"),
     *("mutated_sequence", "mutant_sequence", "variant_sequence", "sequence"),
 )
-_SCORE_COLUMNS = ("DMS_score", "DMS score", "DMS.score", "DMS-score", "DMSscore", "score", "scores.score")
-"""ProteinGym's name as programs respell it, and MaveDB's names in a single download and in its whole archive."""
+_SCORE_COLUMNS = ("DMS_score", "DMSscore", "score", "scores.score")
+"""ProteinGym's name, and MaveDB's names in a single download and in its whole archive."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,9 @@ from hf_lr_extras.settings import InputError
 
 def _number(cell: str, decimal_mark: str, thousands_mark: str) -> float:
     """NaN if the cell is no number with these marks."""
-    text = cell.strip().removeprefix("'").replace("\N{MINUS SIGN}", "-")  # We write '-Inf, to keep it from running.
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
+    text = text.removeprefix("'")  # Our own output has '-Inf, so that a spreadsheet does not run it as a formula.
+    text = re.sub(r"(?<=\d) (?=\d{3}\b|%)", "", text)
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{thousands_mark}]\d{{3}})+([{decimal_mark}]\d*)?%?", text):
         text = text.replace(thousands_mark, "")
     if thousands_mark in text or "_" in text:
@@ -35,7 +38,7 @@ def read_measurements(cells: Sequence[str], places: Sequence[str]) -> np.ndarray
         return values
 
     # Nothing tells which mark the column uses. That matters only if the ranks depend on it.
-    doubtful = np.array(["," in cell for cell in cells]) & ~needs_point & ~needs_comma & ~np.isnan(values)
+    doubtful = np.array(["," in cell for cell in cells], bool) & ~needs_point & ~needs_comma & ~np.isnan(values)
     if not np.array_equal(_ranks(values), _ranks(np.where(doubtful, with_comma, values))):
         index = int(doubtful.argmax())
         raise InputError(

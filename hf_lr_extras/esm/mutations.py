@@ -19,8 +19,6 @@ _RESIDUE = "|".join(map(re.escape, sorted((*_LETTERS, *_STOPS, *_OTHER_RESIDUES)
 _CHANGE = re.compile(
     rf"(?P<old>{_RESIDUE})(?P<number>-?\d{{1,9}})(?:_(?P<last_old>{_RESIDUE})(?P<last_number>\d{{1,9}}))?(?P<new>\D.*)"
 )
-_REFERENCE = re.compile(r"([^:\s]+):(?=p\.)")
-"""HGVS may name the protein first, as in ``NP_000001.1:p.Ala4Pro``."""
 
 
 class Substitution(NamedTuple):
@@ -40,7 +38,7 @@ class Unscored(StrEnum):
     STOP = "stop codon"
     UNKNOWN = "unknown or non-standard residue"
     REPEATED = "changes one position twice"
-    UNREADABLE = "not a mutation"
+    UNREADABLE = "not understood"
 
 
 Mutant = list[Substitution] | Unscored
@@ -58,19 +56,25 @@ def is_substitution(text: str) -> bool:
     return change is not None and change["new"] in _LETTERS
 
 
+def _reference(text: str) -> str:
+    """The name of the protein with which HGVS may begin, as ``NP_000001.1:`` in ``NP_000001.1:p.Ala4Pro``."""
+    name, colon, rest = text.partition(":")
+    is_name = rest.startswith("p.") and not name.startswith("p.") and not is_substitution(name)
+    return name + colon if is_name else ""
+
+
 def parse_mutant(text: str, wild_type: str, offset: int) -> Mutant:
     """Read ``A24G``, ``A24G:L30P``, ``p.Ala24Gly`` or a whole sequence. Positions count from ``1 + offset``."""
     text = text.strip().removeprefix("'")  # The quote keeps a spreadsheet from running "=" as a formula.
     if not text or screening.is_placeholder(text):
         return Unscored.BLANK
-    reference = _REFERENCE.match(text)
-    plain = re.sub(r"^P\.|[()]", "", text[reference.end() if reference else 0 :].upper())
+    plain = re.sub(r"\bP\.|[()]", "", text.removeprefix(_reference(text)).upper())
     plain = plain.removeprefix("[").removesuffix("]")
     if plain in _UNCHANGED:
         return []
     if plain == "?":
         return Unscored.UNKNOWN
-    if re.fullmatch(r"[A-Z#*\s-]+", plain) and 2 * len(plain) >= len(wild_type):
+    if re.fullmatch(r"[A-Z#*\s-]+", plain) and (2 * len(plain) >= len(wild_type) or plain.endswith("*")):
         return _differences("".join(text.split()), wild_type, offset)
 
     parts = list(filter(None, re.split(r"[:;,+/\s]+", plain)))
@@ -139,9 +143,8 @@ def _letter_at(wild_type: str, number: int, offset: int) -> str | None:
 
 def parse_mutants(texts: Sequence[str], places: Sequence[str], wild_type: str, offset: int) -> list[Mutant]:
     """Refuse mutants that are not of this wild type. ``places`` name the mutants in errors."""
-    references = {
-        found[1]: place for text, place in zip(texts, places, strict=True) if (found := _REFERENCE.match(text))
-    }
+    references = {_reference(text.strip())[:-1]: place for text, place in zip(texts, places, strict=True)}
+    references.pop("", None)
     if len(references) > 1:
         (one, _), (other, place), *_ = references.items()
         raise InputError(f"{place}: the mutations are of both {one!r} and {other!r}. Score one protein at a time")

@@ -116,22 +116,55 @@ def commands(options: argparse.Namespace) -> None:
 
 
 def memory(_: argparse.Namespace) -> None:
-    """With the 8M model's width and one layer. The rows of a million sequences take 1.2 GiB."""
+    """With the 8M model's width and one layer. A million means take 1.2 GiB, as do 100,000 peptides' matrices."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         transformers.EsmForMaskedLM(loading.new_config(1, 320, 20)).save_pretrained(folder)
-        for count in (10_000, 1_000_000):
+        for count, words in ((10_000, []), (1_000_000, []), (10_000, ["--per_residue"]), (100_000, ["--per_residue"])):
             peptides = [PROTEINS[index % len(PROTEINS)][: 8 + index % 5] for index in range(count)]
-            flags = [f"--input={write_fasta(Path(folder, 'a.fasta'), peptides)}", f"--output={folder}/a.parquet"]
+            flags = [
+                f"--input={write_fasta(Path(folder, 'a.fasta'), peptides)}",
+                f"--output={folder}/a.parquet",
+                *words,
+            ]
             seconds, sizes = watched("-m", "hf_lr_extras", "embed", f"--model_name_or_path={folder}", *flags)
-            rows.append([f"{count:,}", f"{seconds:.0f}", f"{max(sizes) / 2**20:.0f}"])
+            rows.append([" ".join([f"{count:,}", *words]), f"{seconds:.0f}", f"{max(sizes) / 2**20:.0f}"])
     table("Streaming", ["sequences", "s", "peak private MiB"], rows)
 
 
+def ridge(options: argparse.Namespace) -> None:
+    """The example of docs/scoring.md, on each table of --assays. Its wild type is the .fasta of the same name."""
+    import pandas as pd
+    from sklearn.linear_model import RidgeCV
+    from sklearn.model_selection import GroupKFold, KFold, cross_val_predict
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    rows = []
+    for file in options.assays:
+        assay, [(_, wild_type)] = pd.read_csv(file), esm.read_sequences(file.with_suffix(".fasta"))
+        positions = [int(mutant[1:-1]) for mutant in assay["mutant"]]
+        variants = [
+            wild_type[: position - 1] + mutant[-1] + wild_type[position:]
+            for position, mutant in zip(positions, assay["mutant"], strict=True)
+        ]
+        regression = make_pipeline(StandardScaler(), RidgeCV(alphas=[1, 10, 100, 1000, 10_000]))
+        predict = partial(cross_val_predict, regression, esm.embed(options.model, variants), assay["DMS_score"])
+        predictions = (
+            esm.score(options.model, wild_type, assay["mutant"]),
+            predict(cv=KFold(5, shuffle=True, random_state=0)),
+            predict(cv=GroupKFold(5, shuffle=True, random_state=0), groups=positions),
+        )
+        correlations = (assay["DMS_score"].corr(pd.Series(each), method="spearman") for each in predictions)
+        rows.append([file.stem, f"{len(assay):,}", *(f"{each:.2f}" for each in correlations)])
+    table("Spearman correlations", ["assay", "variants", "score", "ridge, random folds", "ridge, by position"], rows)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, commands, memory)}
+    parts = {part.__name__: part for part in (calls, commands, memory, ridge)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["calls", "commands", "memory"])
+    parser.add_argument("--assays", nargs="+", type=Path, default=[], help="For ridge: tables of single substitutions.")
     parser.add_argument("--model", default="facebook/esm2_t6_8M_UR50D", help="For calls, random needs no network.")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

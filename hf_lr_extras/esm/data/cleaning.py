@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 
 from hf_lr_extras.esm.data import pairs, screening
 from hf_lr_extras.esm.data.origin import Entry, Origin
 from hf_lr_extras.esm.data.screening import COMMENT_MARKS, LONG, NUCLEOTIDES, THREE_LETTER_CODES
-from hf_lr_extras.esm.data.text import take_sample
+from hf_lr_extras.esm.data.text import format_suffix, take_sample
 from hf_lr_extras.settings import InputError
 
 BYTES_PER_RESIDUE = {"esm2": 1, "saprot": 2}
@@ -54,7 +55,8 @@ def cleaned(entries: Iterator[Entry], origin: Origin, alphabet: str, allow_nucle
     letters = screening.letters_of("".join(text for _, text, _ in sample))
     if not allow_nucleotides and screening.is_mostly_nucleotides(letters):
         raise _nucleotides(origin)
-    is_alignment = screening.is_alignment([text for _, text, _ in sample])
+    is_named_as_alignment = format_suffix(Path(origin.name)) in (".a2m", ".a3m", ".afa")
+    is_alignment = is_named_as_alignment or screening.is_alignment([text for _, text, _ in sample])
     cleaner = _Cleaner(origin, alphabet == "saprot", allow_nucleotides, among_dipeptides, is_alignment)
     first = list(cleaner.records(sample))
     if cleaner.other_letters > sum(len(residues) for _, residues in first) / BYTES_PER_RESIDUE[alphabet]:
@@ -166,8 +168,8 @@ class _Cleaner:
             raise _Skipped(_EMPTY)
         if has_label:
             raise _Faulty(
-                f"in {text[:60]!r}, a '-' may attach a label or mark a gap, and the file is not an alignment. "
-                "Leave only the residues"
+                f"in {text[:60]!r}, a '-' may attach a label or mark a gap. Leave only the residues, or if the file "
+                "is aligned FASTA, end its name in .afa"
             )
         if not self.allow_nucleotides:
             proteins = [chain for chain in chains if not screening.is_nucleotides(chain.upper())]

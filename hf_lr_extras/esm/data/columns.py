@@ -58,15 +58,17 @@ def find_header(rows: Grid) -> int | None:
     if named and not is_title(named):
         return named
     protein = max(filter(is_plain_protein, first_row), key=len)
-    column, shortest = first_row.index(protein), PEPTIDE if len(protein) >= LONG else 1
+    column, shortest = first_row.index(protein), PEPTIDE if len(protein) >= LONG else 3
 
     def may_be_header(row: list[str]) -> bool:
         if len(row) <= column or _ABOUT_SEQUENCES.search(row[column]) or _has_id_name(row):
             return extent(row) > 0
         return _is_filled(row[column]) and not is_plain_protein(row[column], shortest)
 
-    candidates = [number for number, row in enumerate(top, 1) if may_be_header(row)]
-    return max(candidates, key=lambda number: (not is_title(number), number), default=0)
+    def preference(number: int) -> tuple[bool, bool, int]:
+        return not is_title(number), not any(map(screening.is_number, rows[number - 1])), number
+
+    return max((number for number, row in enumerate(top, 1) if may_be_header(row)), key=preference, default=0)
 
 
 def _has_id_name(row: list[str]) -> bool:

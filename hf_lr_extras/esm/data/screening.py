@@ -29,8 +29,9 @@ _NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.asci
 _RARE = b"JOU"  # A tenth of English letters, and next to none of a protein's.
 _DIGIT_IN_A_WORD = re.compile(r"[A-Za-z]\d|\d[A-Za-z]")
 _SEQUENCE_TEXT = re.compile(r"[A-Za-z#*.:\s-]+")
-_END_GROUPS = re.compile(r"^(?:Ac|[Aa]cetyl|H2N|NH2|H(?=-.*-(?:OH|NH2)$))-|(?:-(?:OH|COOH|CONH2|[Aa]mide)|[- ]?NH2)$")
-_NOT_COLUMNS = (string.ascii_lowercase + string.whitespace + ".").encode()
+_END_GROUPS = re.compile(
+    r"^(?:Ac|[Aa]cetyl|H2N|NH2|H(?=-.*-(?:OH|NH2|amide)$))-|(?:-(?:OH|[Aa]mide)|[- ]?(?:COOH|CONH2|NH2))$"
+)
 
 
 def letters_of(text: str) -> bytes:
@@ -72,10 +73,10 @@ def has_attached_label(text: str) -> bool:
 
 def is_alignment(texts: list[str]) -> bool:
     """Whether the records have runs of gaps, or are equally wide with gaps in differing columns."""
-    rows = [text.encode().translate(None, _NOT_COLUMNS) for text in texts if letters_of(text)]
-    if any(b"--" in row for row in rows):
+    rows = ["".join(text.split()) for text in texts if letters_of(text)]
+    if any("--" in row for row in rows):
         return True
-    return len(set(map(len, rows))) == 1 and len({tuple(map(len, row.split(b"-"))) for row in rows}) > 1
+    return len(set(map(len, rows))) == 1 and len({tuple(map(len, row.split("-"))) for row in rows}) > 1
 
 
 def is_plain_protein(cell: str, shortest: int = PEPTIDE) -> bool:

@@ -1,5 +1,6 @@
 """A table of text cells, and how one is found in a grid of them. Nothing here knows of proteins."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -62,7 +63,8 @@ class Table:
 
 
 def plain_name(label: str) -> str:
-    return label.lstrip("#").strip().lower()
+    """One spelling for ``DMS_score``, ``dms score`` and R's ``DMS.score``."""
+    return re.sub(r"[ .-]", "_", label.lstrip("#").strip().lower())
 
 
 def listed(names: list[str]) -> str:
