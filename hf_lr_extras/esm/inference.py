@@ -61,11 +61,12 @@ def ready(
 
 
 def _onto_device(model: Any, dtype: torch.dtype) -> Any:
-    """Each weight is cast as it moves, so the device never holds the model in a wider type."""
+    """Each layer is cast as it moves, so neither the device nor the host holds a second copy of the model."""
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype).to(device)
-    return model.to(device)  # The rotary frequencies are a buffer, and keep their precision.
+    model.esm.encoder.layer.to(device, dtype)
+    for weight in model.parameters():  # Casting the whole model would round the rotary frequencies, a buffer.
+        weight.data = weight.data.to(dtype)
+    return model.to(device)
 
 
 def _unwrapped(model: Any, with_head: bool) -> Any:

@@ -10,7 +10,7 @@ import transformers
 
 from hf_lr_extras.esm.model import alphabets, initial, loading
 from hf_lr_extras.esm.model.alphabets import ESM2
-from hf_lr_extras.esm.model.encoder import packs_exactly
+from hf_lr_extras.esm.model.encoder import EsmLayer, can_pack, packs_exactly
 from hf_lr_extras.esm.pretraining.masking import mask
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.esm.pretraining.presets import PRESETS
@@ -105,6 +105,28 @@ def test_layers_are_called_as_modules_and_a_batch_without_targets_reaches_every_
     F.cross_entropy(model(packed=batch.packed), batch.labels, reduction="sum").backward()
     assert calls == list(model.esm.encoder.layer)
     assert all(p.grad.abs().max() == 0 for p in model.parameters() if p.requires_grad)
+
+
+def test_a_layer_wrapped_by_fsdp1_runs_the_packed_pass():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model, batch = EsmForMaskedLM.adopt(random_esm()), packed_batch()
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        policy, cpu = ModuleWrapPolicy([EsmLayer]), torch.device("cpu")
+        wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu, use_orig_params=True)
+        assert can_pack(model.esm) and not isinstance(model.esm.encoder.layer[0], EsmLayer)
+        # The fake group gathers other weights than the model's, so the stock pass is taken through the same wrapper.
+        count = batch.packed.row_counts[0]
+        expected = wrapped(batch.packed.input_ids[None, :70]).logits[0, batch.packed.rows[:count]]
+        logits = wrapped(packed=batch.packed)
+        torch.testing.assert_close(logits[:count], expected, rtol=1e-4, atol=1e-4)
+        logits.sum().backward()
+        assert model.esm.encoder.layer[0].attention.self.query.weight.grad is not None
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.hub

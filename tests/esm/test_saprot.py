@@ -75,4 +75,5 @@ def test_scores_and_embeddings_follow_the_models_own_tokenizer(tmp_path, alphabe
 
     shares = model(**inputs("M##vKpLd")).logits[0, 2].softmax(-1)
     new, old = (shares[tokenizer.convert_tokens_to_ids([each + s for s in STRUCTURES])].sum() for each in "WE")
-    assert esm.score(tmp_path, "M#EvKpLd", ["E2W"]) == pytest.approx([(new / old).log().item()], abs=1e-5)
+    scores = esm.score(tmp_path, "M#EvKpLd", ["E2W", "MWKL", "M#WvKpLd"])
+    assert scores == pytest.approx([(new / old).log().item()] * 3, abs=1e-5)

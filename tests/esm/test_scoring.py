@@ -7,13 +7,15 @@ import random
 import numpy as np
 import pytest
 import transformers
+from scipy.stats import spearmanr
 
 from hf_lr_extras import esm
-from hf_lr_extras.cli import main
+from hf_lr_extras.cli import heat_map, main
 from hf_lr_extras.esm.model.loading import build_tokenizer
-from tests.helpers import logged, random_esm, read_json
+from tests.helpers import ROOT, logged, random_esm, read_json
 
 WILD_TYPE = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ"
+INPUTS = ROOT / "tests" / "data" / "inputs"
 
 
 def stock_score(model, sequence, mutant, window=slice(None)):
@@ -64,6 +66,12 @@ def test_mutations_as_people_write_them():
     assert esm.score(random_esm(), WILD_TYPE, ["K25R:A27G"], offset=23) == doubles[:1]
 
 
+@pytest.mark.parametrize(("text", "reason"), [("K2RR", "not understood"), ("K2R:K2D", "changes one position twice")])
+def test_in_python_a_typo_is_an_error(text, reason):
+    with pytest.raises(ValueError, match=rf"mutations\[1\] is '{text}': {reason}"):
+        esm.score(random_esm(), WILD_TYPE, ["K2R", text])
+
+
 @pytest.fixture
 def score(tmp_path):
     random_esm().save_pretrained(tmp_path / "model")
@@ -72,10 +80,10 @@ def score(tmp_path):
     def score(table, *words, name="in.csv"):
         flags = {"model_name_or_path": "model", "wild_type": "wild.fasta", "output": "out.csv"}
         if table is not None:
-            (tmp_path / name).write_bytes(table.encode())
+            (tmp_path / name).write_bytes(table.encode() if isinstance(table, str) else table)
             flags["mutations"] = name
         main(["score", *(f"--{flag}={tmp_path / file}" for flag, file in flags.items()), *words])
-        with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
+        with open(tmp_path / "out.csv", encoding="utf-8-sig", errors="replace", newline="") as file:
             return list(csv.reader(file))
 
     return score
@@ -108,7 +116,7 @@ def test_a_european_spreadsheet_reads_like_a_clean_table(score, capsys):
     clean = score("mutant,DMS_score\nK2R,-0.5\nA4G,1.25\nY5W,0.75\n")
     saved = score("\ufeffmutant;DMS Score\r\nK2R;-0,5\r\nA4G;1,25\r\nY5W;0,75\r\n;\r\n")
     assert [row[::2] for row in saved] == [row[::2] for row in clean]
-    first, second = (line for line in capsys.readouterr().out.splitlines() if "Spearman" in line)
+    first, second = (line.split()[-1] for line in capsys.readouterr().out.splitlines() if "Spearman" in line)
     assert first == second
 
 
@@ -119,11 +127,32 @@ def test_a_list_of_mutants_with_a_separator_in_them(score, joiner, last):
     assert [row[1:] for row in score(table.replace(":", joiner))] == [row[1:] for row in score(table)]
 
 
-def test_without_mutations_every_substitution_is_scored_and_drawn(score, tmp_path):
+def test_without_mutations_every_substitution_is_scored_and_drawn(score, tmp_path, monkeypatch):
+    figures, figure_of = [], heat_map.figure_of
+    monkeypatch.setattr(heat_map, "figure_of", lambda *args: figures.append(figure_of(*args)) or figures[-1])
+    monkeypatch.setattr(heat_map, "_STRIP", 20)
     _, *rows = score(None, "--offset=100")
     assert len(rows) == 19 * len(WILD_TYPE) and rows[0][0] == "M101A"
     assert float(dict(rows)["Y105W"]) == pytest.approx(stock_score(random_esm(), WILD_TYPE, "Y5W"), abs=2e-5)
     assert (tmp_path / "out_heat_map.png").read_bytes().startswith(b"\x89PNG")
+
+    [figure] = figures
+    *strips, _ = figure.axes
+    residues = [label.get_text() for label in strips[0].get_yticklabels()]
+    letters = {text.get_position()[0]: text.get_text() for axes in strips for text in axes.texts}
+    dots = {number: residues[int(row)] for axes in strips for number, row in axes.collections[0].get_offsets()}
+    assert letters == dots == dict(enumerate(WILD_TYPE, 101)) and "wild.fasta" in figure.get_suptitle()
+    drawn = strips[1].images[0].get_array()[residues.index("P"), 2]
+    assert drawn == pytest.approx(stock_score(random_esm(), WILD_TYPE, "L23P"), abs=2e-5)
+
+
+def test_a_heat_map_replaces_only_a_heat_map(score, tmp_path):
+    (tmp_path / "wild.fasta").write_text(">wild\nMKW\n")
+    assert score(None) == score(None)
+    (tmp_path / "out_heat_map.png").write_bytes(b"\x89PNG of the user's")
+    with pytest.raises(SystemExit, match="the heat map would overwrite"):
+        score(None)
+    assert (tmp_path / "out_heat_map.png").read_bytes() == b"\x89PNG of the user's"
 
 
 @pytest.mark.parametrize(
@@ -135,10 +164,10 @@ def test_without_mutations_every_substitution_is_scored_and_drawn(score, tmp_pat
         ),
         ("mutant\nK2R\nW4G\n", r"row 3: W4G, but the wild type has A there\.$"),
         ("mutant\nK2R\nA400G\n", "row 3: A400G, but the wild type runs from 1 to 33"),
-        ("mutant\nK2R:K2D\n", "changes one position twice"),
-        ("mutant\nK2RR\n", "row 2: 'K2RR' is not a mutation"),
-        ("mutant,DMS_score\nK2R,high\n", "row 2: the DMS_score 'high' is not a number"),
-        ("change\nK2R\n", "mutant"),
+        ("variant,change\nv1,K2R\n", "no mutations that can be scored.*'variant'.*--mutation_column"),
+        ("mutant;score\nK2R;1,875\nA4G;20\n", "row 2: the comma in '1,875' may mark decimals or thousands"),
+        ("hgvs_pro\nheavy:p.Lys2Arg\nlight:p.Lys2Arg\n", "row 3: the mutations are of both 'heavy' and 'light'"),
+        ("change\nK2R\n", r"none of its columns \('change'\).*--mutation_column"),
         ("mutant\n", "no mutations"),
         ("", "it is empty"),
         ("id,mutant\n1,K2R,A4P\n2,K2A,A4G\n", "row 2: K2R stands in a cell of its own"),
@@ -150,9 +179,80 @@ def test_a_bad_table_is_named_with_its_row(score, tmp_path, table, message):
     assert not (tmp_path / "out.csv").exists()
 
 
-def test_the_input_is_never_the_output(score):
+def test_a_mavedb_table_keeps_every_row_with_a_score_or_a_reason(score, capsys, caplog):
+    header, *rows = score((INPUTS / "mavedb.csv").read_bytes())
+    assert header == ["hgvs_pro", "score", "model_score", "model_score_note"]
+    scored = {number: float(row[2]) for number, row in enumerate(rows, 1) if row[2]}
+    mutants = {1: "K2R", 12: "A4P", 13: "I6V", 14: "T3S"}
+    expected = {number: stock_score(random_esm(), WILD_TYPE, each) for number, each in mutants.items()} | {9: 0, 10: 0}
+    assert scored == pytest.approx(expected, abs=2e-5)
+    assert [bool(row[3]) for row in rows] == [number not in expected for number in range(1, 15)]
+    assert "no score for 8 of 14: insertion: 2 (row 3, row 5); deletion: 1 (row 4)" in caplog.text
+    assert "not a number: 2 ('NA' in row 5, 'n.d.' in row 14)" in caplog.text
+    correlation = spearmanr([expected[number] for number in (1, 9, 10, 12, 14)], [0.8, 0, 0, -1.9, 0.4]).statistic
+    printed = capsys.readouterr().out
+    assert "5 of 14 rows have both" in printed and f"with score: {correlation:.3f}" in printed
+
+
+ONE, TWO = WILD_TYPE.replace("MKT", "MRT"), WILD_TYPE.replace("MKTAY", "MRTAW")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gym.csv", f"mutant,mutated_sequence,DMS_score\nK2R,{ONE},1\nK2R:Y5W,{TWO},2\n,{ONE[1:]},3\n"),
+        ("mave.csv", "# Licence: CC0, 1.0\nid,hgvs_pro\n#1,p.Lys2Arg\n#2,p.[Lys2Arg;Tyr5Trp]\n#3,p.Met1del\n"),
+        ("whole.csv", f"Mutated Sequence,kind\n{ONE},mutant\n{TWO.lower()}*,mutant\n{ONE[1:]},mutant\n"),
+        ("both.csv", f"sequence,mutated_sequence\n{WILD_TYPE},{ONE}\n{WILD_TYPE},{TWO}\n{WILD_TYPE},{ONE}A\n"),
+        ("note.csv", f"sequence,{WILD_TYPE}\nmutant,n\nK2R,1\nK2R:Y5W,2\nsee above,#REF!\n"),
+        ("variants.fasta", f">a\n{ONE[:9]}\n{ONE[9:]}\n>b\n{TWO}\n>c\n{ONE[1:]}\n"),
+        ("mutants.txt", "K2R\nK2R,Y5W\nK2*\n"),
+        ("sequences.txt", f"{ONE}\n{TWO}\n{ONE[1:]}\n"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_variants_in_every_form_are_scored_by_their_substitutions(score, name, text):
+    _, single, double, unscored = score(text, name=name)
+    expected = [stock_score(random_esm(), WILD_TYPE, mutant) for mutant in ("K2R", "K2R:Y5W")]
+    assert [float(single[-2]), float(double[-2])] == pytest.approx(expected, abs=2e-5)
+    assert unscored[-2] == "" and unscored[-1]
+
+
+def test_spreadsheets_from_windows_are_scored_and_their_bytes_pass_through(score, tmp_path, capsys):
+    _, *rows = score((INPUTS / "decimal_comma.csv").read_bytes())
+    correlation = spearmanr([float(row[2]) for row in rows], [-0.125, -1.875, 0.333]).statistic
+    assert f"DMS_score: {correlation:.3f}" in capsys.readouterr().out
+    score((INPUTS / "excel_windows.csv").read_bytes())
+    assert (tmp_path / "out.csv").read_bytes().startswith(b"mutant,DMS_score,Tm (\xb0C),model_score\r\nK2R,-0.1,55,")
+
+
+def test_another_column_of_measurements_is_pointed_out_and_used_on_request(score, capsys, caplog):
+    table = "mutant,note,fitness\nK2R,a,1\nA4G,b,3\nY5W,c,2\n"
+    score(table)
+    assert "give --score_column: there are numbers in 'fitness'." in caplog.text
+    assert "Spearman" not in capsys.readouterr().out
+    _, *rows = score(table, "--score_column=Fitness")
+    assert f"fitness: {spearmanr([float(row[3]) for row in rows], [1, 3, 2]).statistic:.3f}" in capsys.readouterr().out
+
+
+def test_its_own_output_is_read_again(score, tmp_path, capsys):
+    first = score("mutant,DMS_score\nK2R,-Inf\nA4G,3\n=,2\nY5*,1\n")
+    assert [first[1][1], first[3][0]] == ["'-Inf", "'="]
+    header, *rows = score((tmp_path / "out.csv").read_bytes())
+    assert header[4:] == ["model_score_2", "model_score_2_note"] and all(row[2:4] == row[4:] for row in rows)
+    assert capsys.readouterr().out.count("3 of 4 rows have both") == 2
+
+
+def test_the_input_is_never_the_output(score, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="is one of the inputs"):
         score("mutant\nK2R\n", name="out.csv")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(SystemExit, match="is one of the inputs"):
+        score(None, "--mutations=~/out.csv")
+    (tmp_path / "wild").mkdir()
+    (inside := tmp_path / "wild" / "protein.csv").write_text(f"sequence\n{WILD_TYPE}\n")
+    with pytest.raises(SystemExit, match="is one of the inputs"):
+        score(None, f"--wild_type={inside.parent}", f"--output={inside}")
 
 
 def test_pretraining_follows_an_assay_and_reports_the_starting_model(run, score, tmp_path, capsys, caplog):

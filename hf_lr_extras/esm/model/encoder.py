@@ -126,7 +126,8 @@ def can_pack(model: Any) -> bool:
     adopted = [module for module in model.modules() if isinstance(module, EsmLayer)]
     if adopted:  # Pretraining calls each layer, which runs the wrappers and hooks that shard the layer.
         return all(type(part) in STOCK_MODULES for layer in adopted for part in layer.modules() if part is not layer)
-    return all(map(is_unmodified, model.modules()))
+    linears = (module for module in model.base_model.encoder.modules() if isinstance(module, torch.nn.Linear))
+    return all(map(is_unmodified, model.modules())) and all(module.bias is not None for module in linears)
 
 
 @contextmanager

@@ -23,6 +23,5 @@ def is_unmodified(module: nn.Module) -> bool:
         type(module) in STOCK_MODULES
         and "forward" not in vars(module)  # Accelerate replaces forward to offload weights or move inputs.
         and all(getattr(hook, "__module__", None) == _OUTPUT_RECORDER for hook in hooks)
-        # Quantised and sharded weights are subclasses of Tensor. A bias that was taken out is None.
-        and all(type(weight) is nn.Parameter for weight in module._parameters.values())
+        and all(type(weight) is nn.Parameter for weight in module.parameters(recurse=False))  # Not quantised.
     )

@@ -38,7 +38,7 @@ def middle(path, **options):
         *((plain, plain) for plain in ("Q" * 40, "GA" * 30, "HHHHHHEEEEEEHHHHHHEEEEEE", "X" * 30, "METRPLKW" * 4)),
         ("mktayiak", "MKTAYIAK"),
         ("Mkkkkkkkk", "MKKKKKKKK"),
-        ("KlAkLa", "KLAKLA"),
+        ("YaGFM", "YAGFM"),
         ("MKTayiakqrQISFvKSHF--SRq", A),
         (" ".join(A), A),
         ("M K U B", "MKUB"),
@@ -52,7 +52,8 @@ def middle(path, **options):
         ("H-MKTAYIAK-OH", "MKTAYIAK"),
         (f"Ac-{A}", A),
         (f"H-{A}-OH", A),
-        ("H-MKT-AYIAK", "HMKTAYIAK"),
+        *((peptide, "SIINFEKL") for peptide in ("Ac-SIINFEKL-amide", "SIINFEKL CONH2", "S-I-I-N-F-E-K-L")),
+        (f"{A}-{B}", A + B),
         (f"{A}:", A),
     ],
 )
@@ -86,7 +87,11 @@ def test_other_things_are_skipped_and_counted_or_are_errors_where_each_must_coun
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f"{A} mutant", "has both residues and words"),
+        *((text, "has both residues and words") for text in (f"{A} mutant", "SIINFEKL amide", "Ac SIINFEKL")),
+        *(
+            (text, "a '-' may attach a label or mark a gap")
+            for text in ("FITC-Ahx-SIINFEKL", "SIINFEKL-AMC", "ac-siinfekl-nh2", "H-MKT-AYIAK", f"FITC-{A}")
+        ),
         (f"{A}\np2 hypothetical protein\n{B}", "'p2 hypothetical protein' stands between residues"),
         (f"{A}\nRQ>p2 hypothetical protein", "'>' is not a residue"),
         ("MKT#AY", "'#' is not a residue"),
@@ -94,13 +99,26 @@ def test_other_things_are_skipped_and_counted_or_are_errors_where_each_must_coun
         (f"{A}:{DNA}", "one of its chains is nucleotides"),
         *(
             (text, "SaProt's pairs.*--alphabet saprot")
-            for text in (PAIRS, PAIRS + "T", "M#K#", "#d#v#p#l#d", "#d" + PAIRS)
+            for text in (PAIRS, "MdKvTp", PAIRS + "T", "M#K#", "#d#v#p#l#d", "#d" + PAIRS)
         ),
     ],
 )
 def test_what_is_unclear_is_refused(between, text, message):
     with pytest.raises(ValueError, match=f"record 'x': .*{message}"):
         middle(between(text))
+
+
+def test_a_hyphen_is_a_gap_only_in_an_alignment(proteins_in):
+    assert proteins_in(as_fasta(["CASS-LGF", "CASRPGYF"])) == ["CASSLGF", "CASRPGYF"]
+    assert proteins_in(as_fasta(["CASS-LGF", "MK--TAYIAKQ"])) == ["CASSLGF", "MKTAYIAKQ"]
+    assert proteins_in(as_fasta(["CASS-LGF"]), ".afa") == ["CASSLGF"]
+    with pytest.raises(ValueError, match="may attach a label"):  # Equally wide, but no column has a gap and a residue.
+        proteins_in(as_fasta(["FITC-SIINFEKL", "FITC-DRVYIHPF"]))
+
+
+def test_a_long_run_of_dots_in_a_complex_takes_linear_time(proteins_in):
+    """In quadratic time, this row would take hours."""
+    assert proteins_in(f"#22,22\t1,1\n>pair\n{A}{B}{'.' * 2_000_000}\n", ".a3m") == [A, B]
 
 
 def test_a_file_of_mostly_other_things_is_refused_whole(proteins_in):

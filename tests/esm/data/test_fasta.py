@@ -67,10 +67,13 @@ def test_rare_letters_and_token_ids(read):
     ]
 
 
-def test_what_is_skipped_is_counted(read, caplog):
+def test_what_is_skipped_is_counted_and_named(read, caplog):
     with caplog.at_level(logging.INFO):
         read(b"title\n>a\n;x\nMK\n>b\n>c\n")
-    assert "lines before the first record: 1, comment lines: 1, empty records: 2" in caplog.text
+    assert (
+        "lines before the first record: 1 (line 1); comment lines: 1 (record 'a'); "
+        "empty records: 2 (record 'b', record 'c')." in caplog.text
+    )
 
 
 @given(st.lists(st.text("ACDEFGHIKLMNPQRSTVWY").map("MW".__add__), min_size=1), st.integers(1, 9), st.integers(1, 30))

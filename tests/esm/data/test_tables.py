@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow as pa
 import pytest
@@ -62,7 +63,9 @@ def test_the_file_of_pairs_takes_its_alphabet():
         (".txt", f"{A}\n\n{B}\n"),
         ("", f"My proteins\n{' '.join(A)}\n# next\n{' '.join(B)}\n"),
         (".csv.zip", zipped(a=f"sequence\n{A}\n{B}\nMean\n", __MACOSX_a="")),
-        (".csv", "sequence,light\n" + f",{C}\n" * 1100 + f"{A},{C}\n{B},{C}\n"),
+        (".csv", "sequence,tm\n" + ",1\n" * 1100 + f"{A},1\n{B},1\n"),
+        (".csv", f"primary,stability\n{A},1\n{B},2\n"),
+        (".txt", f"construct\n{A}\n{B}\n"),
         (".csv.fasta", as_fasta([A, B])),
         (".csv.gz", gzip.compress(f"sequence\n{A}\n{B}\n".encode())),
         (".jsonl", f'{{"n": 1, "aa": "{A}"}}\n\n{{"aa": null}}\n{{"n": [NaN], "aa": "{B}"}}'),
@@ -77,12 +80,52 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(proteins_in, suffix, c
 
 
 def test_short_peptides(proteins_in):
-    assert proteins_in(f"sequence,target\nMKT,{A}\nNAN,{B}\n", ".csv") == ["MKT", "NAN"]
+    assert proteins_in(f"sequence,target\nMKT,{A}\nNAN,{B}\n", ".csv", column="sequence") == ["MKT", "NAN"]
     assert proteins_in("text\nmkt\nnaw\n", ".csv") == ["MKT", "NAW"]
     assert proteins_in("PEPTIDE,allele\nSIINFEKL,A02\nGILGFVFTL,A02\n", ".csv") == ["SIINFEKL", "GILGFVFTL"]
     assert proteins_in("cdr3,kind\nCASSLGF,sequence\nCASRPGY,x\n", ".csv") == ["CASSLGF", "CASRPGY"]
     assert proteins_in("MKT\nSIINFEKL\nGILGFVFTL\n", ".txt") == ["MKT", "SIINFEKL", "GILGFVFTL"]
     assert proteins_in(f"Panel\nheavy,Light\n{A},MKT\n", ".csv", column="light") == ["MKT"]
+
+
+def test_the_first_line_of_a_list_is_not_lost():
+    found = [sequence for _, sequence in read_sequences(INPUTS / "first_line.txt")]
+    assert found == ["SIINFEKL", "DRVYIHPF", "SIINFEKL", "GILGFVFTL", "NLVPMVATV"]
+
+
+@pytest.mark.parametrize("first", ["gilgfvftl", "YaGFM", "heavy", "VH", "Biotin-SIINFEKL", "cyclo(RGDfK)"])
+@pytest.mark.parametrize("row", ["{}", "p1,{}", "{},1.5"])
+def test_a_first_line_that_may_be_a_header_or_a_peptide_is_refused_until_it_is_named(proteins_in, first, row):
+    peptides = ["DRVYIHPF", "SIINFEKL", "GILGFVFTL"] if row == "{}" else PROTEINS
+    text = "\n".join(map(row.format, [first, *peptides]))
+    with pytest.raises(ValueError, match=rf"{re.escape(first)}'.*may be a header or a sequence.*--sequence_column"):
+        proteins_in(text, ".txt")
+    assert proteins_in(text, ".txt", column=first) == peptides
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("end_groups.csv", "row 4, record '3': in 'FITC-Ahx-SIINFEKL'"),
+        ("wild_type_and_variant.csv", "'sequence' and 'mutated_sequence' may all hold proteins.*--sequence_column"),
+    ],
+)
+def test_files_that_leave_doubt_are_refused(name, message):
+    with pytest.raises(ValueError, match=message):
+        list(read_sequences(INPUTS / name))
+
+
+def test_the_log_says_what_was_taken_for_what(proteins_in, caplog):
+    proteins_in(f"Panel\nEntry,protein\na,{A}\n" + "b,NA\n" * 6, ".csv")
+    assert "'Entry, protein'; the sequences are in column 'protein', and the ids are in column 'Entry'" in caplog.text
+    assert "header: 1 ('Panel'); placeholders: 6 (row 4, row 5, row 6, row 7, row 8, ...)" in caplog.text
+    proteins_in(f"{A}\n{B}\n", ".txt")
+    assert "there is no header; the sequences are in column 1, and the ids count the rows from 1" in caplog.text
+
+
+def test_a_note_far_down_beside_a_sheets_table_is_no_error(proteins_in):
+    rows = [["sequence"], *[[A]] * 1001, [B, None, "check this"]]
+    assert proteins_in(workbook(Data=rows), ".xlsx") == [A] * 1001 + [B]
 
 
 def test_cells_are_text_and_ids_are_row_counts_where_there_are_none(saved):
@@ -116,7 +159,10 @@ def test_cells_are_text_and_ids_are_row_counts_where_there_are_none(saved):
         (".csv", f"id,sequence\na,{A}\n".encode("utf-16"), "UTF-16"),
         (".csv.gz", gzip.compress(f"sequence\n{A}\n".encode())[:-9], "truncated archive"),
         (".txt", f"my protein\n{(A * 3)[:60]}\n{(B * 3)[:60]}\n{C}\n", "as if sequences were wrapped"),
-        (".txt", "Permission is granted\n" * 9 + f"{A}\n", "The formats are FASTA"),
+        (".txt", "Permission is granted\n" * 9, "The formats are FASTA"),
+        (".csv", f"sequence,target\nMKT,{A}\n", "'sequence' and 'target' may all hold proteins"),
+        (".csv", "sequence,mutated_sequence\nSIINFEKL,SIINFEKV\n", "'sequence' and 'mutated_sequence' may all hold"),
+        (".csv", "sequence,light\n" + f",{C}\n" * 1100 + f"{A},{C}\n", "'sequence' and 'light' may all hold"),
         (".txt", "WITHOUT WARRANTY OF THE\nSOFTWARE.\n", "The formats are FASTA"),
         (".sto", f"# STOCKHOLM 1.0\nHUMAN {A}\nYEAST {B}\n//\n", "The formats are FASTA"),
         (".xls", bytes(range(256)), "binary.*The formats are FASTA"),
@@ -161,11 +207,14 @@ def test_a_dataset_by_name(tmp_path, monkeypatch):
     assert list(Source(dataset_name=str(tmp_path / "set")).records()) == [("1", A.encode())]
 
 
-def test_an_empty_row_counts_only_between_others(saved):
-    rows = f"id,sequence\na,{A}\n\nb,{B}\n,\n"
-    assert list(Source((saved(rows, ".csv"),)).records(one_each=True)) == [("a", A.encode()), ("b", B.encode())]
-    with pytest.raises(ValueError, match=r"row 5.*empty records cannot be skipped"):
-        list(Source((saved(f"{rows}c,{C}", ".csv"),)).records(one_each=True))
+def test_a_blank_row_is_counted_but_in_a_single_column_it_is_a_missing_sequence(saved, caplog):
+    def records(text):
+        return list(Source((saved(text, ".csv"),)).records(one_each=True))
+
+    assert records(f"tm,sequence\n1,{A}\n\n,\n2,{B}\n,\n") == [("1", A.encode()), ("3", B.encode())]
+    assert "blank rows: 1 (row 4)" in caplog.text
+    with pytest.raises(ValueError, match=r"row 3.*empty records cannot be skipped"):
+        records(f'sequence\n{A}\n""\n{B}\n')
 
 
 SCANS = [["mutant", "DMS_score", "note"], ["A24G", "0.1", "mutant"], ["L30P", "", "a;b\r\nc"], ["M1A", "1.5", "007"]]
