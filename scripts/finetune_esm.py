@@ -45,6 +45,8 @@ def read_splits(file: str, tokenizer: transformers.EsmTokenizer) -> list[list[di
         raise InputError(f"train_file: {error}") from None
     is_test, is_validation = rows["set"] == "test", rows["validation"].astype(str).str.lower() == "true"
     splits = [rows[(rows["set"] == "train") & ~is_validation], rows[is_validation & ~is_test], rows[is_test]]
+    if len(unused := rows.index[~(is_test | is_validation | (rows["set"] == "train"))]):
+        raise InputError(f"{file}, row {unused[0] + 2}: its set is neither train nor test")
     if any(split.empty for split in splits) or rows[["sequence", "target"]].isna().any(axis=None):
         raise InputError(f"{file} needs rows to train, validate and test on, each with a sequence and a target")
     examples = [[{**tokenizer(row.sequence), "labels": row.target} for row in split.itertuples()] for split in splits]

@@ -28,3 +28,6 @@ def test_it_learns_to_count_a_residue(tmp_path):
     (tmp_path / "a.csv").write_text("sequence,target,set,validation\nMd,1,train,\nMK,1,train,True\nMK,1,test,\n")
     with pytest.raises(ValueError, match="tokenizer does not know"):
         main([*flags, f"--train_file={tmp_path}/a.csv"])
+    (tmp_path / "a.csv").write_text("sequence,target,set,validation\nMK,1,train,\nMK,1,Train,\n")
+    with pytest.raises(ValueError, match="row 3: its set is neither train nor test"):
+        main([*flags, f"--train_file={tmp_path}/a.csv"])

@@ -71,7 +71,7 @@ class Assay:
         else:
             table = AssayTable.read(Path(mutations).expanduser(), column, score_column)
         assay = cls.of(residues, table, alphabet, config, offset)
-        if not assay.scorable.any():
+        if not assay.indices:  # Also where the column has the wild type in every row.
             raise InputError(
                 f"{table.source} has no mutations that can be scored, like A24G, in column "
                 f"{table.header[table.mutant_column]!r}. If another column has them, name it with --mutation_column"

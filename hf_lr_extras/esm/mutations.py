@@ -68,7 +68,8 @@ def parse_mutant(text: str, wild_type: str, offset: int) -> Mutant:
     text = text.strip().removeprefix("'")  # The quote keeps a spreadsheet from running "=" as a formula.
     if not text or screening.is_placeholder(text):
         return Unscored.BLANK
-    plain = re.sub(r"\bP\.|[()]", "", text.removeprefix(_reference(text)).upper())
+    text = text.removeprefix(_reference(text))
+    plain = re.sub(r"\bP\.|[()]", "", text.upper())
     plain = plain.removeprefix("[").removesuffix("]")
     if plain in _UNCHANGED:
         return []

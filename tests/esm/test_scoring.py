@@ -167,6 +167,7 @@ def test_a_heat_map_replaces_only_a_heat_map(score, tmp_path):
         ("variant,change\nv1,K2R\n", "no mutations that can be scored.*'variant'.*--mutation_column"),
         ("mutant;score\nK2R;1,875\nA4G;20\n", "row 2: the comma in '1,875' may mark decimals or thousands"),
         ("hgvs_pro\nheavy:p.Lys2Arg\nlight:p.Lys2Arg\n", "row 3: the mutations are of both 'heavy' and 'light'"),
+        (f"sequence,change\n{WILD_TYPE},K2R\n", "no mutations that can be scored.*'sequence'.*--mutation_column"),
         ("change\nK2R\n", r"none of its columns \('change'\).*--mutation_column"),
         ("mutant\n", "no mutations"),
         ("", "it is empty"),

@@ -26,7 +26,7 @@ _COMPLEX = r"^(.*)_chain\d+$"
 
 
 class _Listing(NamedTuple):
-    """For each member in the file, in hashes."""
+    """For each member in the file, the hashes of its id, its accession and its cluster."""
 
     members: np.ndarray
     accessions: np.ndarray
@@ -47,7 +47,7 @@ def _ids(cells: list[str]) -> list[str]:
 
 
 def _has_pairs(rows: Grid) -> int | None:
-    """No header is looked for: one would only name a protein that does not exist."""
+    """A header is read as a row, which does no harm: its names match no protein."""
     counts = list(dropwhile(lambda count: count != 2, filter(None, (len(_ids(cells)) for cells in rows))))
     return 0 if counts.count(2) > len(counts) / 2 else None
 
@@ -66,6 +66,10 @@ def _pairs(path: Path) -> Iterator[tuple[int, str, str]]:
             yield row.number, ids[0], ids[1]
         elif ids and not may_be_a_title:
             raise InputError(f"{path}, row {row.number}: {' '.join(ids)[:80]!r} {expected}")
+        elif not row.blank:
+            table.skipped.add("titles" if ids else "comment lines", f"row {row.number}")
+    if table.skipped:
+        logger.info("%s: skipped %s.", path, table.skipped)
 
 
 def _ambiguous(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -156,6 +160,8 @@ def cluster_keys(corpus: Corpus, path: Path, cache_dir: Path) -> np.ndarray:
             raise InputError(f"{path} lists none of the proteins, whose ids look like {corpus.batches[0]['id'][0]}")
         if not listed.all():
             logger.warning("%s does not list %d of the proteins; each is a cluster of its own.", path, (~listed).sum())
+        if unused := len(np.setdiff1d(listing.members, listing.members[places[listed]])):
+            logger.info("%s: %d of its ids are not among the proteins, and have no effect.", path, unused)
         np.save(file, np.where(listed, listing.clusters[places], corpus.hashes()))
 
     return np.load(cached(cache_dir, [READER_VERSION, corpus.path.name, file_version(path)], ".npy", write))

@@ -75,23 +75,27 @@ def window(config: transformers.EsmConfig) -> int:
 def describe(name: str, alphabet_name: str | None = None) -> tuple[transformers.EsmConfig, Alphabet]:
     """The config and the alphabet of a model on the Hub or in a folder. A damaged checkpoint is refused."""
     _refuse_damaged(name)
-    if _find_file(name, "config.json") is None and _find_file(name, "adapter_config.json"):
-        raise InputError(
-            f"model_name_or_path: {name} holds only an adapter. Load it with peft, call merge_and_unload(), and save "
-            "the result; or pass the loaded model to esm.score or esm.embed"
-        )
     try:
         settings, _ = transformers.EsmConfig.get_config_dict(name)
     except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        cause = cause if Path(name).is_dir() else f"it is no folder, and the Hub's client says: {cause}"
-        raise InputError(f"model_name_or_path: cannot load {name}: {cause}") from None
+        cause = f"cannot be loaded{'' if Path(name).is_dir() else ' from the Hub, and is no folder'}"
+        raise _not_supported(name, f"{cause}: {str(error).splitlines()[0]}") from None
     if settings.get("model_type") != "esm" or settings.get("is_folding_model"):
         kind = "ESMFold" if settings.get("is_folding_model") else settings.get("model_type")
         cause = f"is a model of the type {kind!r}" if kind else "has no config.json with a model_type"
-        raise InputError(f"model_name_or_path: {name} {cause}. {SUPPORTED_MODELS}")
-    config = transformers.AutoConfig.from_pretrained(name)
+        raise _not_supported(name, f"{cause}. {SUPPORTED_MODELS}")
+    config = transformers.EsmConfig.from_dict(settings)
+    config.name_or_path = name
     return config, alphabet_of(config, alphabet_name)
+
+
+def _not_supported(name: str, cause: str) -> InputError:
+    if _find_file(name, "adapter_config.json"):
+        cause = (
+            "holds only an adapter. Load it with peft, call merge_and_unload(), and save the result; or pass the "
+            "loaded model to esm.score or esm.embed"
+        )
+    return InputError(f"model_name_or_path: {name} {cause}")
 
 
 def _refuse_damaged(name: str) -> None:
@@ -102,17 +106,17 @@ def _refuse_damaged(name: str) -> None:
             raise InputError(f"model_name_or_path: {name}: {damage}")
 
 
-def _find_file(name: str, file: str) -> Path | None:
+def _find_file(name: str, file: str, download: bool = True) -> Path | None:
     """A model's file, in its folder or in the Hub's cache."""
     try:
-        return Path(path) if (path := cached_file(name, file)) else None
+        return Path(path) if (path := cached_file(name, file, local_files_only=not download)) else None
     except (OSError, ValueError):
         return None
 
 
 def files_of(name: str) -> list[Path]:
-    """The files on this machine that loading the model reads."""
-    config = _find_file(name, "config.json")
+    """The files on this machine that a loaded model was read from."""
+    config = _find_file(name, "config.json", download=False)
     return [file for pattern in _MODEL_FILES for file in config.parent.glob(pattern)] if config else []
 
 

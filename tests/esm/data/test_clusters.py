@@ -44,6 +44,11 @@ def test_a_cluster_file_as_people_save_it(clusters, listing):
     assert clusters("a b c d", listing) == [0, 0, 2, 2]
 
 
+def test_rows_that_have_no_effect_are_counted(clusters, caplog):
+    assert clusters("a b", "Clusters at 50%\na\ta\na\tb\na\tgone\n") == [0, 0]
+    assert "titles: 1 (row 1)" in caplog.text and "1 of its ids are not among the proteins" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("ids", "listing", "expected"),
     [
