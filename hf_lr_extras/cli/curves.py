@@ -48,8 +48,12 @@ class Drawing:
 def read_saved_flags(path: str) -> SavedFlags:
     """A config file, an ``optimizer_config`` file, a checkpoint, or an output folder for its newest checkpoint."""
     if Path(path).is_dir():
-        is_checkpoint = not store.newest_first(Path(path)) and (Path(path) / store.TRAINER_STATE).exists()
-        return SavedFlags({}, choice.choose(Path(path) if is_checkpoint else True, Path(path), choice.FOR_READING))
+        folder = Path(path)
+        if checkpoint := choice.newest(folder, choice.FOR_READING):
+            return SavedFlags({}, checkpoint)
+        if not (folder / store.TRAINER_STATE).exists():
+            raise InputError(f"{path} holds no checkpoint; give the run's flags")
+        return SavedFlags({}, choice.choose(folder, folder, choice.FOR_READING))
     flags = read_mapping(path)
     if flags.keys() & OPTIMIZERS.keys():
         return SavedFlags({"optimizer_config": flags})

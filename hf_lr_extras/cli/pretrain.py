@@ -5,7 +5,6 @@ import time
 from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
 from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.esm.pretraining.command import Command
-from hf_lr_extras.plan.inheritance import NEVER_INHERITED
 
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
 When a run goes on, from its folder or from a checkpoint, every flag that you leave out is the run's own.
@@ -33,7 +32,7 @@ _SECTIONS = {
         *("weight_decay", "mlm_probability", "cooldown", "cooldown_shape", "plugin"),
     ),
     "memory and speed": ("tokens_per_batch", "bf16", "torch_compile", "gradient_checkpointing"),
-    "an assay to follow": ("wild_type", "mutations", "offset"),
+    "an assay to follow": ("wild_type", "mutations", "mutation_column", "score_column", "offset"),
     "output": ("output_dir", "resume_from_checkpoint", "logging_steps", "eval_steps", "save_steps", "report_to"),
 }
 
@@ -53,8 +52,7 @@ def main(argv: list[str]) -> None:
     from hf_lr_extras.trainer.launch import leave_together
 
     transformers.logging.disable_progress_bar()  # Those of loading and saving; the run keeps its own.
-    for_this_command = {name: flags[name] for name in NEVER_INHERITED if name in flags}
-    for_this_command |= {"output_dir": str(command.output), "run_defaults": command.record.defaults}
+    for_this_command = flags | {"output_dir": str(command.output), "run_defaults": command.record.defaults}
     pretrain(command, build_arguments(PretrainArguments, command.record.typed | for_this_command), started)
     leave_together()
 

@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
     if defaults_of not in (None, "trainer", "pretrain"):
         raise unknown("defaults", defaults_of, ["trainer", "pretrain"])
     for file in outputs:
-        check_output(file, [".png", ".svg", ".csv"])
+        check_output(file, [".png", ".svg", ".csv"], sources)
 
     names = typed.pop("lr_scheduler_type", ())
     variants = [typed | {"lr_scheduler_type": name} for name in names] or [typed]

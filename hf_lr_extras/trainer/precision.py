@@ -14,7 +14,7 @@ from hf_lr_extras.trainer.sharding import free_gathered_weights
 def lacks_fp32_copy(trainer: Any) -> bool:
     """Whether some trainable weights are 16-bit, with no fp32 copy in DeepSpeed or FSDP."""
     has_copy = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and trainer.accelerator.mixed_precision != "no")
-    return has_16_bit_weights(trainer.model) and not has_copy
+    return trainer.model is not None and has_16_bit_weights(trainer.model) and not has_copy
 
 
 def warn_if_updates_are_lost(trainer: Any) -> None:

@@ -19,8 +19,8 @@ def private_bytes() -> int:
 
 
 def rank_main() -> None:
-    """Run the command, with the libraries' checks for a GPU lifted, up to its first trial step."""
-    from hf_lr_extras.esm.pretraining import timing
+    """Run the command, with the libraries' checks for a GPU lifted, until its model is built."""
+    from hf_lr_extras.esm.pretraining import run
     from hf_lr_extras.trainer.launch import leave_together
 
     sizes = [private_bytes()]
@@ -36,7 +36,7 @@ def rank_main() -> None:
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()
-    timing.can_measure = report
+    run.report.announce = report
     sys.argv.insert(1, "hf_lr_extras.esm")
     runpy.run_path(str(ROOT / "tests/distributed/without_gpus.py"), run_name="__main__")
 

@@ -131,7 +131,7 @@ def test_a_timed_fast_mixture_and_its_cooldown_are_the_same_on_two_ranks(tmp_pat
     study = {"recipe": "fast", "optim": "adamw", "adam_epsilon": 1e-4, "wild_type": tmp_path / "wild.fasta"}
     study |= {"mutations": tmp_path / "assay.csv", "save_total_limit": 0}
     on_cpu(2, "-m", "hf_lr_extras.esm", *words, *flags("timed", **study | {"max_steps": "1 second"}))
-    assert read_json(tmp_path, "timed/run.json")["defaults"]["timed"]["steps"] == 1
+    assert read_json(tmp_path, "timed/run.json")["fixed_steps"] == 1
 
     main(["pretrain", *words, *flags("parent", **study)])
     cooldown = [f"--resume_from_checkpoint={tmp_path}/parent/checkpoint-4", "--cooldown=4", "--tokens_per_step=600"]

@@ -53,10 +53,10 @@ def test_trl_keeps_its_own_defaults_and_resumes_exactly(tmp_path, monkeypatch):
     assert resumed.rates.first == whole.rates.first[4:] and same_weights(whole.model, resumed.model)
 
 
-def test_trl_given_plain_arguments_is_told_of_the_mixins():
+def test_trl_given_plain_arguments_does_not_drop_our_flags_silently():
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"input_ids": [[4, 5]]})
-    with pytest.raises(TypeError, match=r"SFTTrainer cannot .* TrainerMixin .* ArgumentsMixin"):
+    with pytest.raises(TypeError, match=r"SFTConfig.*optimizer_config"):
         trl.SFTTrainer(tiny_model("gpt2"), arguments(), train_dataset=data, processing_class=build_tokenizer())
 
 

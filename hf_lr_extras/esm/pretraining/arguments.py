@@ -55,8 +55,10 @@ class PretrainArguments(TrainingArguments):
     )
     train_weights: list[float] | None = flag("Each --train_file's share of the tokens. Default: by their sizes.")
     wild_type: str | None = flag("A FASTA file with the protein of --mutations.")
-    mutations: str | None = flag("An assay with a DMS_score, whose Spearman correlation each evaluation reports.")
-    offset: int = flag("What the numbers in --mutations add to the places in --wild_type.", 0)
+    mutations: str | None = flag("An assay with measurements, whose Spearman correlation each evaluation reports.")
+    mutation_column: str | None = flag("The assay's mutants. Default: mutant, hgvs_pro or mutated_sequence.")
+    score_column: str | None = flag("The assay's measurements. Default: DMS_score or score.")
+    offset: int = flag("The first residue of --wild_type has the number 1 + OFFSET in --mutations.", 0)
     model_name_or_path: str | None = flag("Weights to continue from, or with no training data, to evaluate.")
     max_steps: Any = flag(
         'The length of the run: steps, "2 epochs", "5B tokens" or "24 hours". Default: the preset\'s.'

@@ -10,7 +10,7 @@ from hf_lr_extras.plan import inheritance
 from hf_lr_extras.plan.flags import with_absolute_paths
 from hf_lr_extras.plan.record import Record
 from hf_lr_extras.settings import InputError, present
-from hf_lr_extras.trainer.checkpoints import choice
+from hf_lr_extras.trainer.checkpoints import choice, store
 
 _FIXED_FOR_BRANCHES = ("recipe", "initialization", "alphabet", "seed", "data_seed", "max_length")
 _NAMES_OF_RUN = ("run_name", "push_to_hub", "hub_")
@@ -83,7 +83,7 @@ def _asks_only_to_evaluate(flags: dict[str, Any]) -> bool:
 def _record_to_branch_from(resume: Path | bool | None, typed: dict[str, Any]) -> Record | None:
     if not isinstance(resume, Path):
         return None
-    if defect := choice.FOR_READING.defect(resume):
+    if defect := store.defect(resume, read_all=False):
         raise InputError(
             f"resume_from_checkpoint: {resume} is not a whole checkpoint, like out/checkpoint-500: {defect}"
         )

@@ -17,7 +17,7 @@ TRAIN_RESULTS, EVAL_RESULTS, PLOT = "train_results.json", "eval_results.json", "
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _WRITTEN = (
     *(*WEIGHTS, "config.json", "vocab.txt", "tokenizer_config.json", saved_arguments.FILE),
-    *(store.TRAINER_STATE, TRAIN_RESULTS, EVAL_RESULTS, PLOT),
+    *(store.TRAINER_STATE, store.CHECKSUMS, TRAIN_RESULTS, EVAL_RESULTS, PLOT),
 )
 
 
@@ -43,13 +43,10 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def record_of_run(folder: Path) -> Record | None:
-    """The record of the pretraining run in an output folder, once that run has saved a checkpoint or a model."""
+    """The record of the pretraining run in an output folder: its newest checkpoint's, or else its final model's."""
     has_saved = any(not (path / store.UNFINISHED).exists() for path in _contents(folder))
     if not (has_saved and records.read_saved(folder).get("data")):
         return None
-    if record := records.load(folder):
-        return record
-    # An earlier release kept most of the record in the checkpoints.
     record = (choice.newest(folder, choice.FOR_READING) or Checkpoint.open(folder)).record
     return record if record.splits else None
 
@@ -70,6 +67,12 @@ def check_free_for_new_run(folder: Path) -> None:
             f"{folder} already holds a model or files that this run would overwrite ({path.name}); "
             "choose another --output_dir"
         )
+
+
+def claim(folder: Path, record: Record) -> None:
+    """Mark the folder as this run's. A final model keeps its own record until a new model replaces it."""
+    if not finished_at(folder):
+        record.save(folder)
 
 
 def check_free_for_results(folder: Path) -> None:

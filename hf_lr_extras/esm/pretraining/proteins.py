@@ -18,7 +18,7 @@ from hf_lr_extras.esm.pretraining import folder
 from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
 from hf_lr_extras.esm.pretraining.command import Command
 from hf_lr_extras.esm.pretraining.masking import no_context_perplexity
-from hf_lr_extras.plan.flags import DATA_FLAGS
+from hf_lr_extras.plan.flags import DATA_FLAGS, with_absolute_paths
 from hf_lr_extras.plan.record import DataSplit
 from hf_lr_extras.settings import InputError
 
@@ -85,6 +85,7 @@ def _divide(flags: dict[str, Any], boundary: int | None, args: PretrainArguments
         each.version()
     corpus, validation = (prepare(each, args.corpus_cache) if each else None for each in (source, validation_source))
     validation_digest = xxh3_64_hexdigest(np.unique(validation.hashes()).data) if validation else ""
+    flags = with_absolute_paths(flags, Path.cwd())
     if corpus is None:
         return _Divided(DataSplit(flags, "", validation_digest), None, None, validation, np.empty(0))
 
@@ -162,7 +163,7 @@ def _files_of(split: DataSplit) -> str:
 
 
 def _paths(files: str | list[str] | None) -> tuple[Path, ...]:
-    return tuple(map(Path, [files] if isinstance(files, str) else files or ()))
+    return tuple(Path(file).expanduser() for file in ([files] if isinstance(files, str) else files or ()))
 
 
 def _short_names(files: tuple[Path, ...]) -> list[str]:

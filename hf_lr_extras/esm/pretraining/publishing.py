@@ -44,17 +44,20 @@ def publish(trainer: Any, results: dict[str, Any], evaluation: dict[str, float])
         trainer.save_final_model(staged)
         if not args.is_main_process:
             return
+        model_files = [name for name in store.file_names(staged) if not name.endswith((".bin", record.FILE))]
+        write_json(staged / store.CHECKSUMS, store.checksums(staged, model_files))
         totals = {"global_step": state.global_step, "num_input_tokens_seen": state.num_input_tokens_seen}
         card.plot_history(
             staged, state.log_history, evaluation.get("eval_no_context_perplexity", trainer.data.no_context)
         )
         card.write_card(staged / card.card_name(output), _settings_for_card(trainer), totals | evaluation)
+        trainer.plan.record.save(staged)
         state.save_to_json(str(staged / store.TRAINER_STATE))
         if evaluation:
             write_json(staged / EVAL_RESULTS, evaluation)
         launch = {"world_size": args.world_size, "engine": type(trainer.model_wrapped).__name__}
         write_json(staged / TRAIN_RESULTS, results | totals | launch)
-        uploaded = [file.name for file in staged.iterdir() if file.name != record.FILE]
+        uploaded = [file.name for file in staged.iterdir() if file.name not in (record.FILE, store.CHECKSUMS)]
         _move_in(staged, output)
     logger.info("Saved the model in %s.", output)
     if args.push_to_hub:
@@ -73,7 +76,7 @@ def _settings_for_card(trainer: Any) -> dict[str, Any]:
     optional = {
         "initialization": not args.model_name_or_path and args.initialization,
         "train_weights": args.train_weights,
-        "assay": args.mutations and Path(args.mutations).name,
+        "assay": args.mutations,
         "stages": len(stages) > 1 and list(map(asdict, stages)),
         "weights_from": args.load_best_model_at_end and trainer.state.best_model_checkpoint,
     }
@@ -83,10 +86,11 @@ def _settings_for_card(trainer: Any) -> dict[str, Any]:
 
 def _move_in(staged: Path, output: Path) -> None:
     """At no moment does the folder hold results beside a model that they do not belong to."""
-    files = sorted(staged.iterdir(), key=lambda file: (file.name == TRAIN_RESULTS, file.name == EVAL_RESULTS))
+    last_first = TRAIN_RESULTS, EVAL_RESULTS, store.CHECKSUMS
+    files = sorted(staged.iterdir(), key=lambda file: [file.name == name for name in last_first])
     for file in files:
         flush(file)
-    for pattern in (TRAIN_RESULTS, EVAL_RESULTS, *WEIGHTS):
+    for pattern in (TRAIN_RESULTS, EVAL_RESULTS, store.CHECKSUMS, *WEIGHTS):
         for old in output.glob(pattern):
             old.unlink()
     for file in files:  # The last file marks the run as finished.

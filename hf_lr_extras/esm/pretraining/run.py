@@ -60,7 +60,7 @@ def _train(
             timing.turn_time_into_steps(trainer, plan_for, start.step if start else 0, started)
         if args.is_main_process:
             with publishing.writing(output):
-                trainer.plan.record.save(output)
+                folder.claim(output, trainer.plan.record)
         report.announce(trainer, command, start)
         results = trainer.train_from(start).metrics
         trainer.check_not_diverged()
@@ -85,4 +85,5 @@ def _evaluate(command: Command, args: PretrainArguments) -> None:
 def _read_assay(args: PretrainArguments, spec: ModelSpec) -> Assay | None:
     if not args.mutations:
         return None
-    return Assay.read(args.wild_type, args.mutations, spec.alphabet, spec.config, args.offset).measured()
+    columns = args.mutation_column, args.score_column
+    return Assay.read(args.wild_type, args.mutations, spec.alphabet, spec.config, args.offset, *columns).measured()

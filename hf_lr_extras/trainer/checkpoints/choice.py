@@ -18,6 +18,7 @@ class Readers(NamedTuple):
     """Joins the lists of all processes."""
     compares_checksums: bool = False
     needs_optimizer: bool = False
+    """True for a resume."""
 
     def defect(self, folder: Path) -> str | None:
         """Why any process cannot use ``folder``."""
@@ -49,14 +50,14 @@ def choose(request: Path | bool | None, run_dir: Path, readers: Readers) -> Chec
 
 
 def newest(run_dir: Path, readers: Readers) -> Checkpoint | None:
-    """The newest checkpoint that is whole and healthy, or else the newest whole one. The others are logged."""
-    diverged = []
+    """The newest checkpoint that is whole and healthy, or else the newest whole one. A resume logs why."""
+    diverged, log = [], logger.warning if readers.needs_optimizer else logger.debug
     for name in readers.gather([[folder.name for folder in store.newest_first(run_dir)]])[0]:
         folder = run_dir / name
         if defect := readers.defect(folder):
-            logger.warning("Skipping %s: %s.", folder, defect)
+            log("Skipping %s: %s.", folder, defect)
         elif store.diverged(folder):
-            logger.warning("%s was saved after the run had diverged; looking for an earlier one.", folder)
+            log("%s was saved after the run had diverged; looking for an earlier one.", folder)
             diverged.append(folder)
         else:
             return Checkpoint.open(folder)

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from xxhash import xxh3_64
 
 from hf_lr_extras.files import flush, read_json, write_json
+from hf_lr_extras.plan import record
 from hf_lr_extras.settings import InputError
 
 FORMAT_VERSION = 3
@@ -78,7 +79,7 @@ def defect(folder: Path, read_all: bool = True, needs_optimizer: bool = True) ->
     for part, patterns in _PARTS.items():
         if (needs_optimizer or part == TRAINER_STATE) and not any(any(folder.glob(pattern)) for pattern in patterns):
             return f"it has no {part}"
-    if found := damage(folder, "*" if read_all else MANIFEST):
+    if found := damage(folder) if read_all else damage(folder, MANIFEST) or damage(folder, record.FILE):
         return found
     for file in folder.iterdir():
         try:
