@@ -191,7 +191,7 @@ class TrainerMixin(Hooks):
     def _split_for_muon(self, optimizer: Any) -> None:
         """A resumed run keeps the split that it began with."""
         optimizer.defaults["hidden_matrices"] = optimizer.defaults["hidden_matrices"] or self.hidden_matrices
-        optimizer.arrange_for(self.model, engines.replicas(self))
+        optimizer.arrange_for(self.model, engines.replicas(self), under_zero=self.is_deepspeed_enabled)
         saved = self.start.manifest if self.start else {}
         if saved.get("hidden_matrices"):
             optimizer.continue_split(saved["hidden_matrices"])
@@ -229,8 +229,7 @@ class TrainerMixin(Hooks):
     # A step.
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        batches, count = super().get_batch_samples(*args, **kwargs)
-        self._micro_batches = MicroBatches(batches)
+        self._micro_batches, count = self.loss_weighting.fetch_step(partial(super().get_batch_samples, *args, **kwargs))
         return self._micro_batches, count
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
