@@ -139,7 +139,8 @@ class PretrainArguments(TrainingArguments):
         if self.mutations and not evaluates:
             raise InputError("--mutations is followed at each evaluation, so it needs proteins to evaluate on")
         unless_typed = {
-            "bf16": cuda and not precision_chosen and torch.cuda.is_bf16_supported(including_emulation=False),
+            "bf16": launched == "bf16"
+            or (cuda and not precision_chosen and torch.cuda.is_bf16_supported(including_emulation=False)),
             "greater_is_better": self._metric and self._metric in ("accuracy", "spearman"),
             "eval_strategy": "steps" if evaluates else "no",
             "logging_steps": 50,
