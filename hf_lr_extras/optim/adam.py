@@ -73,7 +73,7 @@ class AdamW(KernelOptimizer):
 
 
 class Adam(AdamW):
-    """What ``optim="adam"`` is for 16-bit weights: the decay is added to the gradient."""
+    """``optim="adam"`` for 16-bit weights: Adam with the decay added to the gradient."""
 
     @staticmethod
     def coefficients(group: Any, update: int) -> Any:

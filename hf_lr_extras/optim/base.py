@@ -20,7 +20,7 @@ from hf_lr_extras.optim.settings import KernelSettings
 from hf_lr_extras.settings import InputError
 
 _UNBIASED = "weights_are_unbiased"
-"""A key of each group, so that a saved state tells how the weights that were saved with it are rounded."""
+"""The key in each parameter group that says whether the weights saved with the state were rounded without bias."""
 
 
 class KernelOptimizer(torch.optim.Optimizer):
@@ -28,6 +28,8 @@ class KernelOptimizer(torch.optim.Optimizer):
 
     settings: ClassVar[type[KernelSettings]]
     coefficients: Callable[[Mapping[str, Any], int], Coefficients]
+    copies_loaded_state = True
+    """False makes ``load_state_dict`` keep the tensors that it is given, so that the state is in memory only once."""
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         super().__init__(params, {**self._validated(defaults), "format_version": formats.VERSION, _UNBIASED: False})
@@ -85,7 +87,7 @@ class KernelOptimizer(torch.optim.Optimizer):
             first_index += len(group["params"])
         for number, group in enumerate(self.param_groups):
             for batch in self._batches[number].batches(partial(self.coefficients, group), grad_factor):
-                choice.choose(group["kernel"], batch).run(batch)
+                choice.update(group["kernel"], batch)
 
     @contextmanager
     def unbiased_weights(self) -> Iterator[None]:
@@ -162,11 +164,14 @@ class KernelOptimizer(torch.optim.Optimizer):
         super().load_state_dict({"param_groups": groups, "state": {}})
         self.state.update(states)
 
+    def _beside(self, param: Tensor, saved: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+        return {key: saved[key].to(param.device, copy=self.copies_loaded_state) for key in keys if key in saved}
+
     def _loaded(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         """A parameter's state, placed by hand because torch would cast the moments to the weight's dtype."""
         if not {"step", "exp_avg", "exp_avg_sq"} <= saved.keys():
             raise InputError(f"{type(self).__name__} needs Adam's moments, but the saved state has {', '.join(saved)}")
-        state = {key: saved[key].to(param.device, copy=True) for key in formats.STATE_TENSORS if key in saved}
+        state = self._beside(param, saved, formats.STATE_TENSORS)
         state["step"] = saved["step"]
         conform(state, param, group["state_bits"])
         return state

@@ -38,7 +38,7 @@ class Role(StrEnum):
     INPUT = "input"
     OUTPUT = "output"
     FILTER = "1-D convolution"
-    """Its three dimensions would be taken for a stack of matrices."""
+    """Such a weight goes to AdamW, because Muon would take its three dimensions for a stack of matrices."""
     HIDDEN = "hidden"
 
 
@@ -64,7 +64,7 @@ class _Origin(NamedTuple):
     """Where a tensor's values come from. A constant has the default."""
 
     matrices: frozenset[str] = frozenset()
-    """The parameters that it is made of, if it does not depend on the data."""
+    """The parameters that the tensor is computed from, if it does not depend on the data."""
     is_data: bool = False
     last_uses: frozenset[_Use] = frozenset()
 

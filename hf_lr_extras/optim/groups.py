@@ -15,7 +15,7 @@ NO_RULE = -1
 
 
 class Split(NamedTuple):
-    """What a split group knows of itself. It is kept in the group as plain values, under ``KEY``."""
+    """How a group was made by splitting. The group keeps these fields as plain values, under ``KEY``."""
 
     label: str
     rule: int
@@ -106,12 +106,12 @@ def split_groups(optimizer: Optimizer, model: nn.Module, rules: Sequence[Any], d
 
 
 def labelled_rates(optimizer: Optimizer) -> dict[str, float]:
-    """What is logged for the groups that ``split_groups`` made."""
+    """The rates to log for the groups that ``split_groups`` made."""
     groups = ((Split.of(group), group["lr"]) for group in optimizer.param_groups)
     return {f"learning_rate/{split.label}": float(rate) for split, rate in groups if split}
 
 
 def main_rate(optimizer: Optimizer, first_rate: float) -> float:
-    """The main curve's rate, from that of the first group, which may be a layer with a share of it."""
+    """The main curve's rate, from the first group's rate, which layer-wise decay may have scaled."""
     first = Split.of(optimizer.param_groups[0])
     return first_rate / first.factor if first and not first.has_rule else first_rate

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,25 +10,22 @@ from torch.optim.optimizer import ParamsT
 
 from hf_lr_extras.optim import split
 from hf_lr_extras.optim.base import KernelOptimizer
-from hf_lr_extras.optim.kernels import formats
+from hf_lr_extras.optim.kernels import matrices
 from hf_lr_extras.optim.kernels.coefficients import adamw_coefficients
-from hf_lr_extras.optim.kernels.newton_schulz import fast_dtype, orthogonalized
 from hf_lr_extras.optim.kernels.state import conform_momentum, dense_gradient, local
 from hf_lr_extras.optim.settings import MuonSettings
+from hf_lr_extras.optim.zero import Partition
 from hf_lr_extras.settings import InputError
-
-_STACK_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 26}
-"""Matrices of one shape are updated together, up to what fits a CPU's cache or a small part of a GPU."""
 
 
 class Muon(KernelOptimizer):
     """One optimizer for a whole model. Matrices get orthogonalised Nesterov momentum, and all else gets AdamW.
 
     Args:
-        betas, eps, kernel: Those of the AdamW part.
-        orthogonalize: Set it to ``False`` for the group of embeddings and heads, or call ``arrange_for``.
-        hidden_matrices: For ``arrange_for``: a regular expression that finds them by name, in place of measuring.
-        precision: That of the orthogonalisation. ``"auto"`` is bf16 where the device has it, and fp32 elsewhere.
+        betas, eps, kernel: The settings of the AdamW part.
+        orthogonalize: Set ``False`` for the group of embeddings and heads, or call ``arrange_for``.
+        hidden_matrices: For ``arrange_for``: a regular expression over parameter names, in place of measuring.
+        precision: The dtype of the orthogonalisation. ``"auto"`` is bf16 where the device has it, and fp32 elsewhere.
         process_group: Ranks that hold the same weights and gradients, as under DDP. They divide the work.
     """
 
@@ -37,6 +33,9 @@ class Muon(KernelOptimizer):
     coefficients = staticmethod(adamw_coefficients)
     process_group: Any = None
     _pending_split: split.PendingSplit | None = None
+    _unflattened_groups: list[dict[str, Any]] | None = None
+    """Under ZeRO, a copy of the groups that still holds the model's weights. The split is made on that copy."""
+    _partitions: dict[Tensor, Partition]
 
     def __init__(
         self,
@@ -60,14 +59,22 @@ class Muon(KernelOptimizer):
         super().__init__(params, lr=lr, weight_decay=weight_decay, **for_matrices, **for_others)
         self.process_group = process_group
 
-    def arrange_for(self, model: nn.Module, process_group: Any = None) -> None:
+    def arrange_for(self, model: nn.Module, process_group: Any = None, under_zero: bool = False) -> None:
         """Split each group so that only the model's hidden matrices are orthogonalised. Call it before a first step.
 
-        Unless ``hidden_matrices`` names them, they are found during the model's next call.
+        Unless ``hidden_matrices`` names the matrices, they are found during the model's next call. The Trainer sets
+        ``under_zero`` if DeepSpeed is going to flatten the groups, and calls ``use_partitions`` once it has.
         """
         self.process_group = process_group or self.process_group
-        if self._pending_split is None and split.saved_names(self.param_groups) is None:
-            self._pending_split = split.PendingSplit(self, model)
+        if self._pending_split is None and self.hidden_names() is None:
+            self._unflattened_groups = list(map(dict, self.param_groups)) if under_zero else None
+            self._pending_split = split.PendingSplit(self._groups_of_weights, model)
+
+    def use_partitions(self, partitions: list[Partition]) -> None:
+        self._partitions = {partition.flat: partition for partition in partitions}
+
+    def _groups_of_weights(self) -> list[dict[str, Any]]:
+        return self._unflattened_groups or self.param_groups
 
     def continue_split(self, saved_names: list[str] | None) -> None:
         """Take the hidden matrices of a saved run, as ``hidden_names()`` gave them."""
@@ -76,7 +83,7 @@ class Muon(KernelOptimizer):
             self._pending_split = None
 
     def hidden_names(self) -> list[str] | None:
-        return split.saved_names(self.param_groups)
+        return split.saved_names(self._groups_of_weights())
 
     def _finish_split(self) -> None:
         if self._pending_split is None:
@@ -84,7 +91,8 @@ class Muon(KernelOptimizer):
         if (pattern := self.defaults["hidden_matrices"]) is not None:
             self._pending_split.by_pattern(pattern)
         else:
-            is_sharded = any(hasattr(param, "device_mesh") for group in self.param_groups for param in group["params"])
+            has_dtensors = any(hasattr(p, "device_mesh") for group in self.param_groups for p in group["params"])
+            is_sharded = has_dtensors or self._unflattened_groups is not None
             self._pending_split.by_measurement(torch.distributed.group.WORLD if is_sharded else self.process_group)
         self._pending_split = None
 
@@ -95,95 +103,86 @@ class Muon(KernelOptimizer):
 
     def _update(self, grad_factor: Tensor | None) -> None:
         self._finish_split()
-        stacks, others = [], []
+        if self._unflattened_groups is not None:
+            return self._update_partitions(self._unflattened_groups)
+        sets, others = [], []
         for group in self.param_groups:
             params = group["params"]
             others.append([param for param in params if not split.is_orthogonalized(param, group)])
-            matrices = [param for param in params if split.is_orthogonalized(param, group) and param.grad is not None]
-            stacks += [(stack, group) for stack in self._checked_stacks(matrices)]
+            hidden = [param for param in params if split.is_orthogonalized(param, group) and param.grad is not None]
+            sets += [(alike, group) for alike in self._checked_and_sorted(hidden)]
         self._adam_update(others, grad_factor)
-        for stack, group in stacks:
-            self._update_stack(stack, group, grad_factor)
+        for alike, group in sets:
+            update = self._update_shards if hasattr(alike[0], "device_mesh") else self._update_replicas
+            update(alike, group, grad_factor)
 
-    def _checked_stacks(self, matrices: list[Tensor]) -> Iterator[list[Tensor]]:
+    def _update_partitions(self, unflattened_groups: list[dict[str, Any]]) -> None:
+        hidden = {p for group in unflattened_groups for p in group["params"] if split.is_orthogonalized(p, group)}
+        for group in self.param_groups:
+            [flat] = group["params"]
+            self._partitions[flat].update(self.state[flat], group, hidden)
+
+    def _checked_and_sorted(self, hidden: list[Tensor]) -> list[list[Tensor]]:
+        """The matrices in lists that can be stacked: of one shape, dtype, device and sharding."""
         alike = defaultdict(list)
-        for param in matrices:
+        for param in hidden:
             dense_gradient(param)
             conform_momentum(self.state[param], param)
-            alike[
-                param.shape,
-                param.dtype,
-                param.device,
-                getattr(param, "device_mesh", None),
-                getattr(param, "placements", None),
-            ].append(param)
-        for params in alike.values():
-            ranks = mesh.size() if (mesh := self._mesh(params[0])) else 1
-            count = ranks * max(_STACK_ELEMENTS.get(params[0].device.type, 1 << 24) // params[0].numel(), 1)
-            yield from (params[start : start + count] for start in range(0, len(params), count))
+            mesh, placements = getattr(param, "device_mesh", None), getattr(param, "placements", ())
+            if not all(type(each).__name__ in ("Shard", "Replicate") for each in placements):
+                raise InputError(f"Muon cannot gather a matrix that is placed as {placements}")
+            alike[param.shape, param.dtype, param.device, mesh, placements].append(param)
+        return list(alike.values())
 
-    def _mesh(self, param: Tensor) -> Any:
-        if hasattr(param, "device_mesh") or self.process_group is None:
-            return getattr(param, "device_mesh", None)
-        return torch.distributed.DeviceMesh.from_group(self.process_group, param.device.type)
+    def _update_replicas(self, params: list[Tensor], group: dict[str, Any], grad_factor: Tensor | None) -> None:
+        """In each round, every rank orthogonalises one stack. The stacks are then broadcast one at a time."""
+        replicas, shape, device = self.process_group, params[0].shape, params[0].device
+        rank, ranks = (0, 1) if replicas is None else (replicas.rank(), replicas.size())
+        dtype = matrices.working_dtype(group, device)
+        size = min(matrices.stack_size(shape, device), math.ceil(len(params) / ranks))
+        for stacks in matrices.in_stacks(matrices.in_stacks(params, size), ranks):
+            for owner, stack in enumerate(stacks):
+                if owner == rank:
+                    own = matrices.orthogonalize(self._directions(stack, group, grad_factor).to(dtype))
+                else:
+                    self._directions(stack, group, grad_factor)  # Every rank keeps every momentum.
+            for owner, stack in enumerate(stacks):
+                directions = own if owner == rank else torch.empty(len(stack), *shape, dtype=dtype, device=device)
+                if ranks > 1:
+                    torch.distributed.broadcast(directions, group=replicas, group_src=owner)
+                self._descend(stack, directions, group)
 
-    def _update_stack(self, params: list[Tensor], group: dict[str, Any], grad_factor: Tensor | None) -> None:
-        states, weights = [self.state[param] for param in params], list(map(local, params))
-        momenta = [local(state["momentum_buffer"]) for state in states]
-        directions = torch.stack([local(param.grad) for param in params]).to(momenta[0].dtype)  # type: ignore[arg-type]
-        if grad_factor is not None:
-            directions *= grad_factor.to(directions.device)
-        each = directions.unbind()
-        torch._foreach_lerp_(momenta, each, 1 - group["momentum"])
-        torch._foreach_lerp_(each, momenta, group["momentum"])  # Nesterov's look ahead.
+    def _update_shards(self, params: list[Any], group: dict[str, Any], grad_factor: Tensor | None) -> None:
+        """The ranks exchange shards so that each holds some matrices whole, orthogonalise those, and exchange back."""
+        from torch.distributed.tensor import DTensor, Shard
 
-        dtype = fast_dtype(directions.device) if group["precision"] == "auto" else getattr(torch, group["precision"])
-        directions.copy_(_whole_matrices(directions.to(dtype), params[0], self._mesh(params[0])))
+        shape, mesh, placements = params[0].shape, params[0].device_mesh, params[0].placements
+        device = torch.device(mesh.device_type)  # Also for offloaded weights, the mesh's device does the work.
+        shards = math.prod(mesh.size(axis) for axis, placement in enumerate(placements) if placement.is_shard())
+        by_shard = [Shard(each.dim + 1) if each.is_shard() else each for each in placements]
+        by_matrix = [Shard(0)] * mesh.ndim
+        for stack in matrices.in_stacks(params, shards * matrices.stack_size(shape, device)):
+            whole = torch.empty(len(stack), *shape, device="meta")
+            layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
+            own = self._directions(stack, group, grad_factor).to(matrices.working_dtype(group, device))
+            own = DTensor.from_local(own, mesh, by_shard, **layout).redistribute(placements=by_matrix).to_local()
+            own = matrices.orthogonalize(own) if len(own) else own
+            own = DTensor.from_local(own, mesh, by_matrix, **layout).redistribute(placements=by_shard).to_local()
+            self._descend(stack, own, group)
 
-        rate = float(group["lr"])
-        step_size = rate * 0.2 * math.sqrt(max(split.rows_and_columns(params[0].shape)))
-        keep = 1 - rate * group["weight_decay"]
-        if "remainder" in states[0]:
-            remainders = [local(state["remainder"]) for state in states]
-            exact = formats.widen(torch.stack(weights), torch.stack(remainders))
-            rounded, left = formats.narrow(exact.mul_(keep).sub_(directions, alpha=step_size), weights[0].dtype)
-            torch._foreach_copy_(weights, rounded.unbind())
-            torch._foreach_copy_(remainders, left.unbind())
-        else:
-            torch._foreach_mul_(weights, keep)
-            torch._foreach_sub_(weights, each, alpha=step_size)
+    def _directions(self, params: list[Any], group: dict[str, Any], grad_factor: Tensor | None) -> Tensor:
+        momenta = [local(self.state[param]["momentum_buffer"]) for param in params]
+        return matrices.nesterov_directions([local(param.grad) for param in params], momenta, group, grad_factor)
+
+    def _descend(self, params: list[Tensor], directions: Tensor, group: dict[str, Any]) -> None:
+        remainders = [local(self.state[param]["remainder"]) for param in params if "remainder" in self.state[param]]
+        matrices.descend(list(map(local, params)), directions, params[0].shape, group, remainders)
 
     def _loaded(self, saved: dict[str, Any], param: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         if not split.is_orthogonalized(param, group):
             return super()._loaded(saved, param, group)
         if "momentum_buffer" not in saved:
             raise InputError(f"Muon needs a matrix's momentum, but the saved state has {', '.join(saved)}")
-        state: dict[str, Any] = {
-            key: saved[key].to(param.device, copy=True) for key in ("momentum_buffer", "remainder") if key in saved
-        }
+        state = self._beside(param, saved, ("momentum_buffer", "remainder"))
         conform_momentum(state, param)
         return state
-
-
-def _orthogonalize(stack: Tensor) -> Tensor:
-    rows, columns = split.rows_and_columns(stack.shape[1:])
-    matrices = stack.reshape(-1, rows, columns)
-    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-18)
-    return (orthogonalized(matrices) if rows <= columns else orthogonalized(matrices.mT).mT).reshape(stack.shape)
-
-
-def _whole_matrices(stack: Tensor, like: Any, mesh: Any) -> Tensor:
-    """Orthogonalise a stack of replicas or shards. In between, each rank holds its share of the matrices whole."""
-    if mesh is None:
-        return _orthogonalize(stack)
-    from torch.distributed.tensor import DTensor, Replicate, Shard
-
-    placements = getattr(like, "placements", [Replicate()])
-    if not all(type(each) in (Shard, Replicate) for each in placements):
-        raise InputError(f"Muon cannot gather a matrix that is placed as {placements}")
-    spread = [Shard(each.dim + 1) if isinstance(each, Shard) else each for each in placements]
-    divided, whole = [Shard(0)] * mesh.ndim, torch.empty(len(stack), *like.shape, device="meta")
-    layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
-    share = DTensor.from_local(stack, mesh, spread, **layout).redistribute(placements=divided).to_local()
-    share = _orthogonalize(share).contiguous() if len(share) else share
-    return DTensor.from_local(share, mesh, divided, **layout).redistribute(placements=spread).to_local()

@@ -1,4 +1,4 @@
-"""Optimizers by name. Whatever the rest of the package needs to know of one is in its description."""
+"""Optimizers by name. An ``OptimizerKind`` holds all that the rest of the package knows about one."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -23,21 +23,21 @@ class OptimizerKind:
     optimizer_class: Any
     """The class, or its ``module:name``, so that a description needs no torch."""
     settings: type[Settings]
-    """The flags ``weight_decay``, ``adam_epsilon``, ``adam_beta1`` and ``adam_beta2`` feed those that it has."""
+    """The flags ``weight_decay``, ``adam_epsilon``, ``adam_beta1`` and ``adam_beta2`` feed the settings that exist."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that its name decides."""
+    """The settings that the name fixes, as ``radam_8bit`` fixes ``state_bits``."""
     takes_adam_defaults: bool = True
-    """Whether the ``adam_*`` flags hold even where they are not given, in place of its own defaults."""
+    """Whether the ``adam_*`` flags hold even where they are not given, in place of the class's defaults."""
     by_flag: bool = True
     """False where the name has a stock meaning as a flag, and ours only in ``optimizer_config``."""
     continues: frozenset[str] = frozenset()
-    """The other optimizers whose saved state it takes over."""
+    """The other optimizers whose saved state this one can load."""
     adapt: str | None = None
-    """The ``module:name`` of a function from the class, the settings and the model to the two that are used."""
+    """The ``module:name`` of a function that fits the class and the settings to the model."""
     refuses: Callable[[Mapping[str, Any], str], str | None] = lambda settings, engine: None
-    """Why it cannot run with these settings under the engine ``"DeepSpeed"``, ``"FSDP1"`` or ``"FSDP2"``."""
+    """Why the optimizer cannot run with these settings under ``"FSDP1"``, ``"FSDP2"`` or ``"DeepSpeed ZeRO-N"``."""
     own_warmup: Callable[[Mapping[str, Any], int], float] | None = None
-    """The share of the scheduled rate that it uses at an update (from 1)."""
+    """The share of the scheduled rate that the optimizer uses at an update (from 1)."""
     own_warmup_label: str = ""
 
     def class_and_settings(self, given: Mapping[str, Any], model: Any) -> tuple[Any, dict[str, Any]]:
@@ -53,7 +53,9 @@ def _refuses_to_shard_blocks(given: Mapping[str, Any], engine: str) -> str | Non
 
 
 def _refuses_flat_parameters(given: Mapping[str, Any], engine: str) -> str | None:
-    return None if engine == "FSDP2" else "it needs whole matrices, which this engine flattens. Use DDP or FSDP2"
+    if engine in ("FSDP2", "DeepSpeed ZeRO-1", "DeepSpeed ZeRO-2"):
+        return None
+    return "it needs whole matrices, which it cannot find under this engine. Use DDP, FSDP2, ZeRO-1 or ZeRO-2"
 
 
 _RADAM: dict[str, Any] = {
@@ -111,7 +113,7 @@ def names_by_flag() -> list[str]:
 
 @cache
 def stock_names() -> list[str]:
-    """These change from one release of transformers to the next. Asking for them takes the seconds of its import."""
+    """The optimizer names of the installed transformers. The first call imports it, which takes seconds."""
     return [name.value for name in resolve_name("transformers.training_args:OptimizerNames")]
 
 

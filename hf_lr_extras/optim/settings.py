@@ -18,7 +18,7 @@ class AdamSettings(Settings):
 
 
 class KernelSettings(AdamSettings):
-    """Those of every optimizer that runs on our kernels."""
+    """The settings of every optimizer that runs on our kernels."""
 
     eps: NonNegative = 1e-8
     state_bits: Literal[8, 32] = 32

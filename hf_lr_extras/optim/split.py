@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from hf_lr_extras.log import logger
 from hf_lr_extras.optim import dataflow
 from hf_lr_extras.optim.dataflow import Role
 from hf_lr_extras.optim.groups import layer_prefixes, plain_name
+from hf_lr_extras.optim.kernels.matrices import is_pointwise, rows_and_columns
 from hf_lr_extras.settings import InputError
 
 NAMES = "hidden_names"
@@ -20,20 +21,10 @@ NAMES = "hidden_names"
 _HOW_TO_NAME = "Name them with the setting hidden_matrices, a regular expression over parameter names"
 
 
-def _is_pointwise(shape: torch.Size) -> bool:
-    """Whether this is the weight of a 1-D convolution of width 1, which is a linear layer."""
-    return len(shape) == 3 and shape[-1] == 1
-
-
-def rows_and_columns(shape: torch.Size) -> tuple[int, int]:
-    """Three dimensions are a stack of matrices, as of experts. More are a convolution, with a row for each output."""
-    return (shape[-2], shape[-1]) if len(shape) <= 3 and not _is_pointwise(shape) else (shape[0], shape[1:].numel())
-
-
 def is_orthogonalized(param: Tensor, group: Mapping[str, Any]) -> bool:
-    """By its shape alone, a pointwise convolution might be a stack of vectors. So it needs a split by model."""
+    """A pointwise convolution has the shape of a stack of vectors, so it counts only in a group split by a model."""
     is_matrix = param.dim() >= 2 and min(rows_and_columns(param.shape)) > 1
-    return group["orthogonalize"] and is_matrix and (NAMES in group or not _is_pointwise(param.shape))
+    return group["orthogonalize"] and is_matrix and (NAMES in group or not is_pointwise(param.shape))
 
 
 class PendingSplit:
@@ -43,8 +34,9 @@ class PendingSplit:
     partner at once, and the parameters move later.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-        self.optimizer, self.model = optimizer, model
+    def __init__(self, groups: Callable[[], list[dict[str, Any]]], model: nn.Module) -> None:
+        """``groups`` returns the list of groups, which loading a state replaces."""
+        self._groups, self.model = groups, model
         self.roles: dict[str, Role] | None = None
         groups = []
         for group in self.groups:
@@ -53,13 +45,13 @@ class PendingSplit:
             else:
                 groups.append(group | {"orthogonalize": False})
         self.groups[:] = groups
-        self._hook = dataflow.at_first_forward(model, self._note)
+        self._hook = dataflow.at_first_forward(model, self._record_roles)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
+        return self._groups()
 
-    def _note(self, roles: dict[str, Role]) -> None:
+    def _record_roles(self, roles: dict[str, Role]) -> None:
         self.roles = {plain_name(name): role for name, role in roles.items()}
 
     def _names(self) -> dict[Tensor, str]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from hf_lr_extras.settings import parse_mapping, read_mapping
+from hf_lr_extras.optim.zero import Partition
+from hf_lr_extras.settings import InputError, parse_mapping, read_mapping
 
 
 def zero_stage(state: Any) -> int | None:
@@ -31,3 +32,21 @@ def keep_optimizer_when_offloading(state: Any, optimizer: Any) -> None:
     """Accelerate would replace any optimizer with DeepSpeed's CPU Adam, which is the same only for AdamW."""
     if zero_stage(state) is not None and type(optimizer) is not torch.optim.AdamW:
         state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
+
+
+def skip_bad_steps(engine: Any) -> None:
+    """ZeRO-1 and ZeRO-2 look for gradients that are not finite only in fp16, or in bf16 from some release on."""
+    if hasattr(engine.optimizer, "check_grad_overflow"):
+        engine.optimizer.check_grad_overflow = True
+
+
+def partitions(engine: Any) -> list[Partition]:
+    """This rank's part of each parameter group, for an optimizer that has to find its matrices in them."""
+    zero = engine.optimizer
+    if not hasattr(zero, "bit16_groups") or engine.autotp_size() > 1:
+        raise InputError(
+            "muon runs under DeepSpeed only with ZeRO-1 or ZeRO-2, without tensor parallelism, and under ZeRO-1 "
+            "without grad_accum_dtype fp32 for bf16 weights"
+        )
+    flats = [group["params"][0] for group in zero.param_groups]
+    return list(map(Partition, flats, zero.bit16_groups, zero.real_dp_process_group))

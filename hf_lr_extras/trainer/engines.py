@@ -7,6 +7,7 @@ import torch
 
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.settings import InputError
+from hf_lr_extras.trainer.deepspeed_launch import zero_stage
 
 
 def replicas(trainer: Any) -> Any:
@@ -26,8 +27,9 @@ def check_engine(plan: Plan, state: Any) -> None:
     if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and state.distributed_type != "FSDP":
         raise InputError("FSDP was asked for, but Accelerate shards only on accelerators; launch without it")
     engine, (kind, settings, _) = sharding_engine(state), plan.optimizer
-    if engine and kind and (reason := kind.refuses(settings, engine)):
-        raise InputError(f"{kind.name} cannot run under {engine}: {reason}")
+    name = f"DeepSpeed ZeRO-{zero_stage(state)}" if engine == "DeepSpeed" else engine
+    if name and kind and (reason := kind.refuses(settings, name)):
+        raise InputError(f"{kind.name} cannot run under {name}: {reason}")
     if engine != "DeepSpeed":
         return
     grouped = plan.rules or plan.flags.layerwise_lr_decay != 1

@@ -65,18 +65,22 @@ class StepGuard:
                     "start. Call train() again after unfreezing, or give that part a rate of 0 at first with lr_groups"
                 )
 
-        if trainer.is_deepspeed_enabled:  # DeepSpeed has stepped, or skipped the step, already.
-            skip = trainer.optimizer.step_was_skipped
-        else:
-            # The norm of a finite gradient may overflow, so then the elements decide.
-            skip = not math.isfinite(norm) and not _all_finite(model)
-            [skip] = on_any_process([skip], trainer.args.device)
+        skip = self._vote_on_skipping(model, norm)
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skip else 0
         if skip:
             self._skip(model)
         elif self._statistics:
             torch._foreach_copy_(self._statistics_before, self._statistics)
         return norm
+
+    def _vote_on_skipping(self, model: nn.Module, norm: Any) -> bool:
+        """The step's one vote and one wait for the device. The saver's questions are settled in the same vote."""
+        trainer = self.trainer
+        if trainer.is_deepspeed_enabled:  # DeepSpeed has stepped, or skipped the step, already.
+            return trainer.optimizer.step_was_skipped
+        norm_is_not_finite = trainer.saver.vote_beside(~local(torch.as_tensor(norm)).isfinite().all())
+        # The norm of a finite gradient may overflow, so then the elements decide.
+        return norm_is_not_finite and on_any_process([not _all_finite(model)], trainer.args.device)[0]
 
     def _skip(self, model: nn.Module) -> None:
         trainer, step = self.trainer, self.trainer.state.global_step + 1

@@ -15,7 +15,7 @@ import transformers
 
 from hf_lr_extras.optim import groups
 from hf_lr_extras.scheduler import unwrap
-from hf_lr_extras.trainer import precision
+from hf_lr_extras.trainer import deepspeed_launch, precision
 from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
 from hf_lr_extras.trainer.arguments import ArgumentsMixin
 from hf_lr_extras.trainer.checkpoints import callbacks, optimizer_state, sharded, weights
@@ -113,6 +113,10 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         model, loader = super()._prepare_for_training(*args, **kwargs)
+        if self.is_deepspeed_enabled:
+            deepspeed_launch.skip_bad_steps(model)
+            if hasattr(optimizer := unwrap(self.optimizer), "use_partitions"):
+                optimizer.use_partitions(deepspeed_launch.partitions(model))
         self.guard.watch(self.model)
         return model, loader
 
@@ -150,6 +154,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         shows_model = self.control.should_evaluate or self.control.should_save
         with self.saver.noting_loss(tr_loss), precision.unbiased_weights(self) if shows_model else nullcontext():
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        if shows_model:  # A signal may have come meanwhile, or the save may have made an overdue one needless.
+            self.saver.voted = None
         self.saver.save_if_interrupted_or_overdue(
             self._checkpoint_folder(trial), partial(self._save_checkpoint, model, trial)
         )
@@ -216,11 +222,13 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         optimizer_state.check_continues(Path(checkpoint), self.plan.flags.optim, self.grouping)
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
-        if self.is_fsdp_enabled and self.accelerator.is_fsdp2 and Path(checkpoint, sharded.FOLDER).is_dir():
-            sharded.load_optimizer(unwrap(self.optimizer), self.model, Path(checkpoint))
-            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
-        else:
-            with overriding(self.args, _setup_devices=device):
+        is_sharded = self.is_fsdp_enabled and self.accelerator.is_fsdp2 and Path(checkpoint, sharded.FOLDER).is_dir()
+        optimizer = unwrap(self.optimizer)
+        with overriding(optimizer, copies_loaded_state=False), overriding(self.args, _setup_devices=device):
+            if is_sharded:
+                sharded.load_optimizer(optimizer, self.model, Path(checkpoint))
+                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+            else:
                 super()._load_optimizer_and_scheduler(checkpoint)
         precision.restore_after_loading(self)
         if self.group_settings is not None:

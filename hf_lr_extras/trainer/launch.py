@@ -2,20 +2,30 @@
 
 import gc
 import os
+from collections.abc import Sequence
 
 import torch
 from accelerate import PartialState
+from torch import Tensor
 
 from hf_lr_extras.settings import InputError
 
 
-def on_any_process(flags: list[bool], device: torch.device) -> list[bool]:
-    """For each flag, whether any process has set it. Every process has to call this."""
+def on_any_process(flags: Sequence[bool | Tensor], device: torch.device) -> list[bool]:
+    """For each flag, whether any process has set it. Every process has to call this.
+
+    A flag may be a tensor on the device. The host waits for the device once, for the result.
+    """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return flags
-    votes = torch.tensor(flags, dtype=torch.int32, device=device)
+        return list(map(bool, flags))
+    votes = torch.stack([to_device_soon(torch.as_tensor(flag).int(), device) for flag in flags])
     torch.distributed.all_reduce(votes)
     return [count > 0 for count in votes.tolist()]
+
+
+def to_device_soon(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor without waiting for the device's queue. Only CUDA reads the source before it returns."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def check_launch(world_size: int) -> None:

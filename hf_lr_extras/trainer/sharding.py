@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
 
+from hf_lr_extras.settings import RunError
 from hf_lr_extras.trainer.deepspeed_launch import zero_stage
 from hf_lr_extras.trainer.engines import sharding_engine
 from hf_lr_extras.trainer.overriding import overriding
@@ -39,10 +40,17 @@ def materialize(model: Any, weights: Iterable[tuple[str, Tensor]], accelerator: 
         _partition(model, accelerator.state.deepspeed_plugin)
 
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    unfilled = dict(model.named_parameters())
     with torch.no_grad():
         for name, whole in weights:
-            if name in tensors:  # Of tied weights, only the first is.
+            if name in tensors:  # Tied weights are listed under their first name only.
                 _fill(tensors[name], whole)
+                unfilled.pop(name, None)
+    if unfilled:
+        raise RunError(
+            f"{len(unfilled)} of the model's parameters got no first value, such as {next(iter(unfilled))}. "
+            "This release of transformers may build the model in a way that hf-lr-extras does not know"
+        )
 
 
 def _partition(model: Any, plugin: Any) -> None:
@@ -107,7 +115,9 @@ def whole_weights(model: Any, state: Any) -> Iterator[tuple[str, Tensor]]:
         tensor = tensors[name]
         if zero_stage(state) is not None and isinstance(tensor, nn.Parameter):
             tensor = _from_deepspeed(tensor)
-        yield name, (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().float().cpu()
+        if hasattr(tensor, "full_tensor"):  # Offloaded shards are on the host, which NCCL cannot read.
+            tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+        yield name, tensor.detach().float().cpu()
 
 
 def _from_deepspeed(param: nn.Parameter) -> Tensor:

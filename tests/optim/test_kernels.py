@@ -163,7 +163,7 @@ def test_staging_in_parts_equals_a_contiguous_weight(bits, device):
 
 
 def test_without_numba_fp32_runs_on_the_fused_kernel(monkeypatch):
-    monkeypatch.setattr(choice, "_load", lambda library: None)
+    monkeypatch.setattr(choice, "_is_installed", lambda library: False)
     p = torch.nn.Parameter(torch.ones(4))
     p.grad = torch.ones(4)
     optimizer = RAdam([p])

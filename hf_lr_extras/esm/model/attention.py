@@ -27,9 +27,11 @@ def _has_flash(q: Tensor) -> bool:
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tensor:
     """All tensors are ``[tokens, heads, head size]``, and ``q`` is scaled already."""
     if _has_flash(q):
-        from torch.nn.attention.varlen import varlen_attn
-
-        return varlen_attn(q, k, v, queries.bounds, keys.bounds, queries.longest, keys.longest, scale=1.0)  # type: ignore[return-value]
+        # torch's varlen_attn calls this kernel too. From torch 2.14 on it prefers cuDNN on an H100 or B200, and cuDNN
+        # builds and keeps a graph for every shape, while nearly every packed batch has a new shape.
+        sizes = queries.bounds, keys.bounds, queries.longest, keys.longest
+        options = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False, "scale": 1.0}
+        return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, **options)[0]
 
     if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad:
         parts = (x.transpose(0, 1).split(spans.lengths, 1) for x, spans in ((q, queries), (k, keys), (v, keys)))

@@ -15,6 +15,7 @@ from hf_lr_extras.esm.model.alphabets import PAD
 from hf_lr_extras.esm.model.attention import Spans, attend
 from hf_lr_extras.esm.model.packed import Packed
 from hf_lr_extras.esm.model.unmodified import STOCK_MODULES, is_unmodified
+from hf_lr_extras.log import logger
 
 _USUALLY_MASKED = 0.15 * 0.8
 """The share of masks that ESM's token dropout is scaled for, whatever a model is trained with."""
@@ -53,8 +54,19 @@ def _mix(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph serves every layer and every number of tokens."""
-    return torch.compile(function, dynamic=True)
+    """One graph serves every layer and every number of tokens. Where it cannot be built, ``function`` runs as it is."""
+    fastest = torch.compile(function, dynamic=True)
+
+    def run(*args: Any) -> Any:
+        nonlocal fastest
+        try:
+            return fastest(*args)
+        except torch._dynamo.exc.BackendCompilerFailed as error:  # For instance, there is no C compiler.
+            logger.warning("torch.compile cannot run here, so the layers run uncompiled: %s", str(error).split("\n")[0])
+            fastest = function
+            return function(*args)
+
+    return run
 
 
 class Layout:

@@ -1,7 +1,7 @@
-"""Sorting a group's parameters into batches for the kernels. It changes no weight, so it may still refuse a step.
+"""Sorting a group's parameters into batches for the kernels. Sorting changes no weight, so it may refuse a step.
 
 With small tensors the host, not the kernel, bounds a step. So the sorting is kept from one step to the next. Kernels
-write to raw addresses, and whatever those depend on is therefore compared again at every step, a property at a time.
+write to raw addresses, so every step checks that no tensor's address, layout, size or dtype has changed.
 """
 
 from collections import defaultdict
@@ -30,8 +30,8 @@ class _Slot(NamedTuple):
     """A parameter whose state has been checked."""
 
     piece: Piece
-    """It has no gradient. Its tensors are aliases that keep their memory, so an address cannot come to mean another.
-    Its noise key is where it begins within the whole weight."""
+    """The piece lacks its gradient, and its ``noise_key`` is the shard's offset in the whole weight. Its tensors keep
+    their memory alive, so no other tensor can get one of their addresses."""
     row: list[int]
     bits: int
     in_one_layout: bool
@@ -69,6 +69,8 @@ def _check(param: Tensor, state: dict[str, Any], bits: int) -> _Slot:
         None if extra is None else local(extra).detach(),
         first_element(param) or 0,
     )
+    if any(each is not None and each.device != weight.device for each in (exp_avg, exp_avg_sq, piece.extra)):
+        raise RuntimeError(f"the state of a weight on {weight.device} is elsewhere, where no kernel can reach it")
     in_one_layout = weight.stride() == exp_avg.stride() == grad.stride()
     return _Slot(piece, piece.row(), 8 if "scales" in state else 32, in_one_layout)
 
@@ -78,7 +80,7 @@ class GroupBatches:
 
     def __init__(self) -> None:
         self._checked: dict[tuple[Any, ...], _Slot] = {}
-        """By the parameter and all that held of it then."""
+        """Each checked parameter, by its signature at the time of the check."""
         self._identities: list[int] = []
         self._properties: list[list[Any]] | None = None
         self._steps: list[int] = []
@@ -101,7 +103,7 @@ class GroupBatches:
         if self._sharded:
             self._grads = [local(dense_gradient(param)) for param in params]
         if self._look_up(self._state_keys) != self._properties or self._look_up_steps() != self._steps:
-            self._properties = None  # Unless the sorting gets to its end.
+            self._properties = None  # If the sorting raises, the next step sorts again.
             self._sort()
             self._state_keys = tuple(
                 key for key in formats.STATE_TENSORS if any(key in state for state in self._states)
@@ -117,17 +119,18 @@ class GroupBatches:
     def _look_up_steps(self) -> list[Any]:
         return list(map(dict.get, self._states, repeat("step")))
 
-    def _each_as_it_is(self) -> list[tuple[Any, ...]]:
+    def _signatures(self) -> list[tuple[Any, ...]]:
+        """For each parameter, its identity and every property that ``_check`` depends on."""
         kinds_of_step = map(type, self._look_up_steps())
         columns = self._identities, repeat(self._bits), kinds_of_step, *self._look_up(formats.STATE_TENSORS)
         return list(zip(*columns, strict=False))
 
     def _sort(self) -> None:
-        found = zip(self._params, self._states, self._each_as_it_is(), strict=True)
+        found = zip(self._params, self._states, self._signatures(), strict=True)
         self._slots = [self._checked.get(key) or _check(param, state, self._bits) for param, state, key in found]
         identities = set(self._identities)
         self._checked = {key: slot for key, slot in self._checked.items() if key[0] not in identities}
-        self._checked.update(zip(self._each_as_it_is(), self._slots, strict=True))
+        self._checked.update(zip(self._signatures(), self._slots, strict=True))
 
         self._staged = []
         places: dict[tuple[torch.device, torch.dtype, int, int], list[int]] = defaultdict(list)
@@ -142,8 +145,8 @@ class GroupBatches:
         self._steps = [state["step"] for state in self._states]
 
     def batches(self, coefficients: Callable[[int], Coefficients], grad_factor: Tensor | None) -> Iterator[Batch]:
-        """Each has to be run before the next is asked for. After the last, the step is counted."""
-        grads, self._grads = self._grads, []  # Holding on to them would keep their memory through the next pass.
+        """Run each batch before asking for the next. The step is counted after the last batch."""
+        grads, self._grads = self._grads, []  # Kept here, the gradients would outlive zero_grad.
 
         def noise_key(place: int) -> int:
             return formats.noise_key(self._steps[place] + 1, self._indices[place]) + self._slots[place].piece.noise_key

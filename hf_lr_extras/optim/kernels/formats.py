@@ -66,7 +66,7 @@ def _magnitude(code: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def noise_key(update: int, parameter: int) -> int:
-    """Where a parameter's noise starts. It depends on nothing else, so every rank and a resumed run agree."""
+    """The first counter of a parameter's noise at an update. Every rank, and a resumed run, get the same one."""
     return (update * 0x9E3779B97F4A7C15 + parameter * 0xD1B54A32D192ED03) >> 32 & _WORD
 
 

@@ -14,7 +14,7 @@ def serves(batch: Batch) -> bool:
 def run(batch: Batch) -> None:
     c = batch.coefficients
     weights, grads, exp_avgs, exp_avg_sqs, _, _ = zip(*batch.pieces(), strict=True)
-    # At so late a step AdamW's bias corrections are exactly 1, which leaves ours, already in step_size.
+    # step_size holds the bias corrections already. A huge step count makes the kernel's own corrections exactly 1.
     late = torch.full((), 1e18, dtype=torch.float32, device=batch.device)
     torch._fused_adamw_(
         weights,

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_lr_extras.optim.kernels import choice, reference
+from hf_lr_extras.optim.kernels import choice
 from hf_lr_extras.optim.kernels.state import local
 
 
 def _are_plain_and_alike(tensors: list[Tensor]) -> bool:
-    """The usual case, which is worth telling quickly."""
+    """Whether all tensors are dense and contiguous, with one dtype and device. This usual case needs no sorting."""
     if set(map(type, tensors)) != {Tensor} or not all(map(Tensor.is_contiguous, tensors)):
         return False
-    return len(set(map(attrgetter("dtype"), tensors))) == len(set(map(Tensor.get_device, tensors))) == 1
+    return len(set(map(attrgetter("dtype"), tensors))) == len(set(map(attrgetter("device"), tensors))) == 1
 
 
 def _sorted_by_kind(tensors: list[Tensor]) -> list[tuple[list[Tensor], Any]]:
@@ -34,12 +34,12 @@ def global_norm(tensors: list[Tensor], kernel: str) -> Tensor:
     """The 2-norm of all tensors, summed over the processes that hold the shards of a DTensor."""
     sums = []
     for shards, sharding in [(tensors, None)] if _are_plain_and_alike(tensors) else _sorted_by_kind(tensors):
-        module = choice.one_pass(kernel, shards[0].device, shards[0].dtype)
-        total = getattr(module, "squared_norm", reference.squared_norm)(shards)
+        total = choice.squared_norm(kernel, shards)
         if sharding is not None:
             mesh, placements = sharding
+            total = total.to(mesh.device_type)  # Offloaded shards are on the host, which NCCL cannot read.
             for dimension, placement in enumerate(placements):
                 if not placement.is_replicate():
                     torch.distributed.all_reduce(total, group=mesh.get_group(dimension))
-        sums.append(total)
-    return sum((total.to(sums[0].device) for total in sums[1:]), sums[0]).sqrt() if sums else torch.zeros(())
+        sums.append(total.to(sums[0].device if sums else shards[0].device))
+    return sum(sums[1:], sums[0]).sqrt() if sums else torch.zeros(())

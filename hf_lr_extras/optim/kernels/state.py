@@ -17,6 +17,19 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def sharded_like(param: Any, shard: Tensor) -> Tensor:
+    """Wrap ``shard`` as a DTensor that is split as ``param`` is. Its rows may have another shape than the weight's.
+
+    ``DTensor.from_local`` would move the shard to the mesh's device, away from an offloaded weight. It moves no meta
+    tensor, so it is asked only for the description.
+    """
+    has_same_rows = shard.shape == local(param).shape
+    whole = param if has_same_rows else torch.empty(len(param), *shard.shape[1:], device="meta")
+    dtensor, layout = type(param.data), {"shape": whole.shape, "stride": whole.stride()}
+    described = dtensor.from_local(shard.to("meta"), param.device_mesh, param.placements, **layout)
+    return dtensor(shard, described._spec, requires_grad=False)
+
+
 def dense_gradient(param: Any) -> Tensor:
     """A DTensor's gradient may still be a sum to be taken over ranks, or be split otherwise than its weight."""
     if param.grad.layout is not torch.strided:
@@ -27,7 +40,7 @@ def dense_gradient(param: Any) -> Tensor:
 
 
 def gradients(params: list[Tensor]) -> list[Tensor]:
-    """Those that there are, with each DTensor's placed as its weight is."""
+    """The gradients that exist. A DTensor's gradient is redistributed to its weight's placement."""
     grads = [grad for param in params if (grad := param.grad) is not None]
     if set(map(type, grads)) <= {Tensor}:
         return grads
@@ -49,9 +62,8 @@ def conform_momentum(state: dict[str, Any], param: Tensor) -> None:
     _check_fit(state.get("momentum_buffer"), param)
     if param.dtype not in formats.DROPPED_BITS:
         state.pop("remainder", None)
-    for key, dtype in _with_remainder(
-        {"momentum_buffer": torch.promote_types(param.dtype, torch.float32)}, param
-    ).items():
+    dtypes = _with_remainder({"momentum_buffer": torch.promote_types(param.dtype, torch.float32)}, param)
+    for key, dtype in dtypes.items():
         if key not in state:
             state[key] = torch.zeros_like(param, dtype=dtype)
         elif (state[key].dtype, state[key].device) != (dtype, param.device):
@@ -106,19 +118,15 @@ def first_element(param: Any) -> int | None:
 
 
 def _conform_shard(state: dict[str, Any], param: Any, bits: int) -> None:
-    """The state is split as the weight is, the scales too. A weight that cannot be split by blocks gets 32 bits."""
+    """Split the state as its weight is split. A weight whose shards are not whole blocks gets 32-bit moments."""
     own = {key: local(value) for key, value in state.items()}
     in_rows = param.dim() > 1 and param.shape[1:].numel() % formats.BLOCK == 0 and first_element(param) is not None
     conform(own, shard := local(param).detach(), bits if in_rows else 32)
     state.clear()
     for key, value in own.items():
-        if key in formats.STATE_TENSORS:
-            row = (param.shape[1:].numel() // formats.BLOCK, 2) if key == "scales" else param.shape[1:]
-            whole = torch.empty(*param.shape[:1], *row, device="meta") if key == "scales" else param
-            value = value.view(len(shard), *row) if key == "scales" else value
-            layout = {"shape": whole.shape, "stride": whole.stride()}
-            value = type(param.data).from_local(value, param.device_mesh, param.placements, **layout)
-        state[key] = value
+        if key == "scales":
+            value = value.view(len(shard), param.shape[1:].numel() // formats.BLOCK, 2)
+        state[key] = sharded_like(param, value) if key in formats.STATE_TENSORS else value
 
 
 def _convert_moments(state: dict[str, Any], param: Tensor, bits: int) -> None:

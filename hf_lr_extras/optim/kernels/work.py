@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     noise_key: int
 
     def row(self) -> list[int]:
-        """Its row in ``Batch.table``."""
+        """The piece's row in ``Batch.table``."""
         extra = 0 if self.extra is None else self.extra.data_ptr()
         addresses = [tensor.data_ptr() for tensor in (self.weight, self.exp_avg, self.exp_avg_sq)]
         return [self.weight.numel(), *addresses, extra, self.grad.data_ptr(), self.noise_key]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_lr_extras.trainer.accumulation.counts import Counted
+from hf_lr_extras.trainer.launch import to_device_soon
 
 
 @dataclass
@@ -27,9 +28,10 @@ class Shares:
     def of(cls, columns: list[dict[Counted, Any]], ways: list[Counted], accelerator: Any, ranks: int) -> "Shares":
         cells = [column.get(way, 0) for way in ways for column in columns]
         counts = torch.tensor([0 if isinstance(cell, Tensor) else cell for cell in cells], dtype=torch.float32)
-        counts = counts.to(accelerator.device, non_blocking=True)
+        counts = to_device_soon(counts, accelerator.device)
         if places := [place for place, cell in enumerate(cells) if isinstance(cell, Tensor)]:
-            counts[places] = torch.stack([cells[place].to(counts) for place in places])
+            counted = torch.stack([to_device_soon(cells[place], counts.device).float() for place in places])
+            counts.index_copy_(0, to_device_soon(torch.tensor(places), counts.device), counted)
         counts = counts.view(len(ways), len(columns))
         return cls(ways, counts, accelerator.reduce(counts.sum(1), "sum") if ranks > 1 else counts.sum(1), ranks)
 

@@ -21,7 +21,7 @@ from hf_lr_extras.trainer.accumulation.counts import (
 )
 from hf_lr_extras.trainer.accumulation.shares import MicroBatches, Shares
 from hf_lr_extras.trainer.accumulation.terms import Term, loss_terms
-from hf_lr_extras.trainer.launch import on_any_process
+from hf_lr_extras.trainer.launch import on_any_process, to_device_soon
 from hf_lr_extras.trainer.overriding import overriding
 
 _AFTER_ALL_OTHERS = 10
@@ -51,6 +51,22 @@ class LossWeighting:
         args = self.trainer.args
         return args.world_size if args.average_tokens_across_devices else 1
 
+    def fetch_step(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[MicroBatches, Any]:
+        """A step's batches and its ``num_items_in_batch``.
+
+        The table of counts holds that number too. So the sum of the table over the ranks replaces the stock gather,
+        unless some count needs the loss's class weights or ``ignore_index`` and has to wait for the forward pass.
+        """
+        ways = self.ways_of_all_ranks
+        sums_table_now = self.ranks > 1 and ITEMS in ways and all(way.term < 0 for way in ways)
+        with overriding(self.trainer.args, **{"average_tokens_across_devices": False} if sums_table_now else {}):
+            samples, items = get_batch_samples()
+        batches = MicroBatches(samples)
+        if sums_table_now and items is not None:
+            batches.shares = self._shares(batches, [])
+            items = batches.shares.totals[ways.index(ITEMS)]
+        return batches, items
+
     def applies_to(self, batches: MicroBatches) -> bool:
         trainer = self.trainer
         splits_sequences = trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1
@@ -76,7 +92,7 @@ class LossWeighting:
         factor = len(batches) if stock_divides else 1
         by_rows = batches.shares.weight(ROWS, column)
         if self.loss_is_sum:
-            weights = [by_rows.new_tensor(self.ranks)]
+            weights = [torch.full_like(by_rows, self.ranks)]
         else:
             weights = [self._weight(batches, number, terms, items) for number in range(len(terms))] or [by_rows]
         weigh = partial(_weighted, terms=terms, weights=weights, by_rows=by_rows, factor=factor)
@@ -133,7 +149,8 @@ class LossWeighting:
         key = f"term {number + 1} of {len(terms)}, table {xxh3_64_hexdigest(repr(shares.ways).encode())}"
         self.has_differed[key] = has_differed = ~equal | self.has_differed.get(key, False)
         shifts, inputs = self.trainer.loss_shifts_labels, tensors_in(batches[column])
-        precedences = shares.counts.new_tensor([precedence(way, number, term, inputs, shifts) for way in shares.ways])
+        precedences = torch.tensor([float(precedence(way, number, term, inputs, shifts)) for way in shares.ways])
+        precedences = to_device_soon(precedences, shares.counts.device)
         precedences = (precedences + _AFTER_ALL_OTHERS * has_differed).where(equal, torch.inf)
         return shares.best_weight(precedences, column, otherwise)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
@@ -37,6 +37,14 @@ def resuming_processes() -> Readers:
     return Readers(gather_object, compares_checksums=PartialState().is_local_main_process, needs_optimizer=True)
 
 
+class Reasons(NamedTuple):
+    """Why a checkpoint may be needed before it is due."""
+
+    terminated: bool
+    interrupted: bool
+    overdue: bool
+
+
 class Saver:
     def __init__(self, trainer: Any, seconds_between_saves: float = math.inf) -> None:
         self.trainer, self.seconds_between_saves = trainer, seconds_between_saves
@@ -48,6 +56,8 @@ class Saver:
         self._unread_losses: dict[int, torch.Tensor] = {}
         self._summed_before: torch.Tensor | float = 0.0
         self._noted_step = 0
+        self.voted: Reasons | None = None
+        """What all processes have agreed on during this step, if they have voted."""
 
     @property
     def _run_saves(self) -> bool:
@@ -141,14 +151,24 @@ class Saver:
         own = [name for name, writer in writers.items() if writer and int(writer[1]) == args.process_index]
         return dict(gather_object(list(store.seal(folder, own).items())))
 
+    def _own_reasons(self) -> Reasons:
+        received, overdue = self._listener.received, time.monotonic() - self._saved_at >= self.seconds_between_saves
+        return Reasons(signal.SIGTERM in received, signal.SIGINT in received, overdue)
+
+    def vote_beside(self, flag: torch.Tensor) -> bool:
+        """Whether any process has set ``flag``. The reasons to save share that vote, so a step needs no second one."""
+        args = self.trainer.args
+        is_set, *reasons = on_any_process([flag, *self._own_reasons()], args.device)
+        self.voted = Reasons(*reasons) if args.world_size > 1 else None  # One process can decide at the last moment.
+        return is_set
+
     def save_if_interrupted_or_overdue(self, folder: Path, save: Any) -> None:
         """Every process calls this between steps. After a signal, the run stops once it is saved."""
         trainer = self.trainer
         if not self._run_saves or trainer.control.should_training_stop:
             return
-        received, overdue = self._listener.received, time.monotonic() - self._saved_at >= self.seconds_between_saves
-        votes = [signal.SIGTERM in received, signal.SIGINT in received, overdue]
-        terminated, interrupted, overdue = on_any_process(votes, trainer.args.device)
+        voted, self.voted = self.voted, None
+        terminated, interrupted, overdue = voted or on_any_process(self._own_reasons(), trainer.args.device)
         if (terminated or interrupted or overdue) and self.last != folder:
             save()
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)

@@ -8,26 +8,33 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hf_lr_extras.optim.groups import plain_name
+from hf_lr_extras.optim.kernels.state import sharded_like
 
 FOLDER = "optimizer_0"
 
 
+def _empty_beside(param: Any, size: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """Room for a saved tensor. One that has a weight's rows is split as the weight is, and on the weight's device."""
+    if not hasattr(param, "placements") or size[:1] != param.shape[:1]:
+        return torch.empty(size, dtype=dtype)
+    shard = param.to_local()
+    shape = shard.shape if size == param.shape else (len(shard), *size[1:])
+    return sharded_like(param, torch.empty(shape, dtype=dtype, device=shard.device))
+
+
 def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path) -> None:
     """Read what was saved. Accelerate asks for what this optimizer would save, which another one's state lacks."""
-    from torch.distributed import checkpoint, tensor
+    from torch.distributed import checkpoint
 
     params = {plain_name(name): param for name, param in model.named_parameters()}
     metadata = checkpoint.FileSystemReader(folder / FOLDER).read_metadata()
     flat: dict[str, Any] = dict.fromkeys(metadata.state_dict_metadata)
     for key, saved in metadata.state_dict_metadata.items():
         if isinstance(saved, checkpoint.TensorStorageMetadata):
-            _, section, owner, *_ = metadata.planner_data[key]
-            param: Any = params.get(owner) if section == "state" else None
-            if hasattr(param, "placements") and saved.size[:1] == param.shape[:1]:
-                placed = {"device_mesh": param.device_mesh, "placements": param.placements}
-                flat[key] = tensor.empty(saved.size, dtype=saved.properties.dtype, **placed)
-            else:
-                flat[key] = torch.empty(saved.size, dtype=saved.properties.dtype)
+            _, section, owner, name, *_ = metadata.planner_data[key]
+            param = params.get(owner) if section == "state" else None
+            # Remainders are saved as int32 only because int16 cannot be gathered.
+            flat[key] = _empty_beside(param, saved.size, torch.int16 if name == "remainder" else saved.properties.dtype)
     checkpoint.load(flat, checkpoint_id=folder / FOLDER)
 
     names = {param: name for name, param in params.items()}
