@@ -8,6 +8,7 @@ import transformers
 from packaging.version import Version
 from safetensors.torch import load_file
 
+from hf_lr_extras import Trainer, TrainingArguments
 from hf_lr_extras.cli import main
 from hf_lr_extras.esm.data.corpus import Corpus
 from hf_lr_extras.esm.data.order import Mixture
@@ -18,6 +19,7 @@ from hf_lr_extras.plan.stages import Stage, Stages
 from hf_lr_extras.scheduler import unwrap
 from tests.helpers import (
     ROOT,
+    examples,
     make_trainer,
     pretrain_flags,
     random_masks,
@@ -128,3 +130,25 @@ def test_a_fast_run_of_version_2_branches_as_it_would_have(tmp_path, monkeypatch
     monkeypatch.chdir(shutil.copytree(SAVED_2 / "pretraining", tmp_path / "copy"))
     cool_a_fast_run("--output_dir=cooled")
     torch.testing.assert_close(saved_weights("cooled"), load_file("final.safetensors"), rtol=0, atol=2e-5)
+
+
+@needs_the_saving_transformers
+@pytest.mark.parametrize("saved", [SAVED, SAVED_2], ids=["version 1", "version 2"])
+def test_an_old_run_goes_on_from_any_folder_with_no_flag_repeated(tmp_path, monkeypatch, saved):
+    copy = shutil.copytree(saved / "pretraining", tmp_path / "copy")
+    write_fasta(tmp_path / "proteins.fasta", seed=9)  # Another file of the same name, in the new working folder.
+    monkeypatch.chdir(tmp_path)
+    if saved == SAVED:
+        main(["pretrain", f"--output_dir={copy}/out"])
+    else:
+        main(["pretrain", "--resume_from_checkpoint=copy/out/checkpoint-2", "--cooldown=3", "--tokens_per_step=200"])
+    result = copy / ("out" if saved == SAVED else "out-cooled-2")
+    torch.testing.assert_close(saved_weights(result), load_file(copy / "final.safetensors"), rtol=0, atol=2e-5)
+
+
+def test_an_old_checkpoint_of_the_trainer_goes_on_with_no_flag_repeated(tmp_path):
+    model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+    args = TrainingArguments(tmp_path, use_cpu=True, dataloader_num_workers=1)
+    Trainer(model, args, random_masks, examples()).train(str(SAVED_2 / "muon"))
+    final = load_file(SAVED_2 / "muon_final.safetensors")
+    torch.testing.assert_close(saved_weights(tmp_path / "checkpoint-10"), final, rtol=0, atol=1e-5)

@@ -71,8 +71,8 @@ def test_the_masking_carries_on_in_a_cooldown_and_a_change_is_told(run, tmp_path
     held = run("held", mlm_probability="0.5 to 0.1", **HELD)
     cool(held / "checkpoint-2", 2)
     assert read_json(tmp_path, "held-cooled-2/checkpoint-4/hf_lr_extras.json")["target_share"] == pytest.approx(0.3)
-    assert "mlm_probability" not in caplog.text
-    run(stopped_at(held, 4), **HELD)
+    assert "Resuming with an mlm_probability" not in caplog.text
+    run(stopped_at(held, 4), mlm_probability=0.15)
     assert "mlm_probability of 0.15; it would have been 0.3" in caplog.text
 
 

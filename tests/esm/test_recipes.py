@@ -164,9 +164,18 @@ def test_a_timed_run_is_the_run_of_that_many_steps_and_resumes_without_timing_ag
     assert read_json(f"{timed}-cooled-10", "train_results.json")["global_step"] == 12
 
 
-def test_every_run_begins_with_an_estimate(run, clock, caplog):
-    run(max_steps=40)
-    assert int(re.search(r"It will take about (\d+) seconds", caplog.text)[1]) == pytest.approx(clock[0], rel=0.15)
+def test_trial_steps_are_only_for_a_time_and_cannot_change_a_weight(run, clock, monkeypatch):
+    def overflowing(model, batch):
+        trials.append(batch)
+        loss, correct = score_batch(model, batch)
+        return loss * torch.inf, correct
+
+    trials, score_batch = [], timing.score_batch
+    monkeypatch.setattr(timing, "score_batch", overflowing)
+    start = run("start", learning_rate=0, recipe="fast")
+    assert not trials
+    assert_same(run(max_steps="20 seconds", learning_rate=0, recipe="fast"), start)
+    assert trials
 
 
 def test_people_get_lines_and_trackers_get_everything(run, capsys):

@@ -17,6 +17,7 @@ from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 
 MOST_PASSES = 100
+_MAY_SET_WARMUP = {"warmup_steps", "lr_scheduler_kwargs", "optimizer_config"}
 
 
 def plan_run(record: Record, training: Mixture, source: str, start: Checkpoint | None) -> Plan:
@@ -27,8 +28,8 @@ def plan_run(record: Record, training: Mixture, source: str, start: Checkpoint |
     stages = Stages(record.stages if start else ())
     stages = stages.continued(start.step if start else 0, tokens_per_step, training.digest, source)
     plan = plan.noting(stages=tuple(stages), steps_per_epoch=Fraction(training.tokens_per_epoch, tokens_per_step))
-    if start is None and plan.steps == 1:  # The default warm-up would spend the only step at a rate of 0.
-        plan = Plan.of(replace(plan.record, defaults=record.defaults | {"warmup_steps": "10% up to 0"}))
+    if start is None and plan.steps == 1 and not plan.typed.keys() & _MAY_SET_WARMUP:
+        plan = Plan.of(replace(plan.record, typed=record.typed | {"warmup_steps": 0}))  # Or its only rate would be 0.
     plan = going_on(plan, start.progress(with_rates=plan.flags.cooldown is not None) if start else None)
     check_length(plan.steps)
     return plan
