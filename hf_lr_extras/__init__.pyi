@@ -6,6 +6,7 @@ from .scheduler import get_scheduler as get_scheduler
 from .schedules import Length as Length
 from .schedules import Schedule as Schedule
 from .schedules import register_schedule as register_schedule
+from .study.forecasting.api import forecast as forecast
 from .trainer.arguments import ArgumentsMixin as ArgumentsMixin
 from .trainer.arguments import Seq2SeqTrainingArguments as Seq2SeqTrainingArguments
 from .trainer.arguments import TrainingArguments as TrainingArguments

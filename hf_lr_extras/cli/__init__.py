@@ -9,6 +9,7 @@ _COMMANDS = {
     "preview": "draw a learning-rate schedule from training flags, a config file or a checkpoint",
     "pretrain": "pretrain, continue or evaluate an ESM-2 protein model",
     "compare": "compare the settings, results and curves of runs",
+    "forecast": "forecast the loss of any schedule from short runs, and recommend the best",
     "average": "average the weights of checkpoints",
     "score": "score the mutations of a protein",
     "embed": "write a vector for each protein",

@@ -19,5 +19,5 @@ def main(argv: list[str]) -> None:
 
     from hf_lr_extras.study.averaging import average
 
-    average(options.checkpoints, options.output_dir)
+    average([folder.expanduser() for folder in options.checkpoints], options.output_dir.expanduser())
     print(f"Wrote the mean of {len(options.checkpoints)} models to {options.output_dir}")

@@ -2,82 +2,146 @@
 
 import argparse
 import json
-import sys
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from string import ascii_uppercase
+from typing import Any
+
+import numpy as np
 
 from hf_lr_extras.cli import terminal
 from hf_lr_extras.cli.outputs import check_output, write_csv, writing
-from hf_lr_extras.schedules.plot import draw
+from hf_lr_extras.schedules.plot import Points, draw
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.study.runs import Run, read_run
+from hf_lr_extras.study.metrics import higher_is_better
+from hf_lr_extras.study.run_log import TOKENS, RunLog, Series
+from hf_lr_extras.study.runs import read_runs
 
-_ABOUT = """Compare the output folders of any Trainer: the settings that differ, the results, and the curves overlaid.
+_ABOUT = """Compare the runs of any Trainer: the settings that differ, the results, and the curves overlaid.
 
 example:
   hf-lr-extras compare sweep/* --output sweep.png"""
-_TOKENS = "num_input_tokens_seen"
-_PANELS = {"loss": "training loss", "eval_loss": "validation loss", "learning_rate": "learning rate"}
+_RATE_PANEL = "learning rate"
+_PANELS = {"loss": "training loss", "eval_loss": "validation loss", "learning_rate": _RATE_PANEL}
+_MOST_POINTS_OF_A_LINE = 2000
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "hf-lr-extras compare", description=_ABOUT, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="An output folder or a checkpoint.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="An output folder, a checkpoint or a table of logs.")
     parser.add_argument("--output", "-o", action="append", default=[], type=Path, help="A .png, .svg or .csv to write.")
     options = parser.parse_args(argv)
-    for file in options.output:
-        check_output(file, [".png", ".svg", ".csv"])
-    if len(options.runs) > len(ascii_uppercase):
-        raise InputError(f"{len(options.runs)} runs are given, but the limit is {len(ascii_uppercase)}")
-    runs = dict(zip(ascii_uppercase, map(read_run, options.runs), strict=False))
+    outputs = [file.expanduser() for file in options.output]
+    for file in outputs:
+        check_output(file, [".png", ".svg", ".csv"], [Path(run).expanduser() for run in options.runs])
+    logs = sorted(read_runs(options.runs), key=lambda run: run.divergence is not None)
+    if len(logs) > len(ascii_uppercase):
+        raise InputError(f"{len(logs)} runs are given, but the limit is {len(ascii_uppercase)}")
+    runs = dict(zip(ascii_uppercase, logs, strict=False))
 
-    counts_tokens = all(_TOKENS in entry for run in runs.values() for entry in run.history)
-    axis, unit = (_TOKENS, "tokens") if counts_tokens else ("step", "steps")
-    panels = {
-        title: lines
-        for metric, title in _PANELS.items()
-        if (lines := {f"{letter} {run.name}": line for letter, run in runs.items() if (line := run.line(metric, axis))})
-    }
-    text = [
-        line
-        for title, lines in panels.items()
-        for line in (title, *terminal.chart(lines, unit, from_zero="rate" in title), "")
-    ]
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # A pipe's own may lack the chart's dots.
-    print("\n".join([*text, *_settings(runs), "", *_results(runs)]))
+    by_tokens = all(run.finite(TOKENS).values.any() for run in logs)
+    panels = {title: lines for metric, title in _PANELS.items() if (lines := _lines(runs, metric, by_tokens))}
+    logarithmic = [_RATE_PANEL] if _peaks_differ_widely(panels.get(_RATE_PANEL, {})) else []
+    text = []
+    for title, lines in panels.items():
+        scale: terminal.Scale = "log" if title in logarithmic else "from zero" if title == _RATE_PANEL else "linear"
+        text += [title, *terminal.chart(lines, "tokens" if by_tokens else "steps", scale, lettered=True), ""]
+    legend = [f"{_label(letter, run)}{f': {run.divergence}' * bool(run.divergence)}" for letter, run in runs.items()]
+    terminal.write([*text, *map(terminal.printable, legend), "", *_settings(runs), "", *_results(runs)])
 
-    for file in options.output:
+    for file in outputs:
         if file.suffix.lower() == ".csv":
-            metrics = [*dict.fromkeys(name for run in runs.values() for name in run.metrics()), "learning_rate"]
-            entries = (
-                (run.name, entry) for run in runs.values() for entry in run.history if entry.keys() & set(metrics)
-            )
-            columns = ["step", _TOKENS, *metrics]
-            write_csv(file, [["run", *columns], *([name, *map(entry.get, columns)] for name, entry in entries)])
+            write_csv(file, _log_rows(logs))
         else:
             with writing(file) as picture:
-                draw(panels, picture, file.suffix[1:].lower(), unit.removesuffix("s") if axis == "step" else unit)
+                draw(panels, picture, file.suffix[1:].lower(), "tokens" if by_tokens else "step", logarithmic)
 
 
-def _settings(runs: dict[str, Run]) -> list[str]:
-    """A setting that only some runs' classes have counts where it is set."""
+def _label(letter: str, run: RunLog) -> str:
+    return f"{letter} {run.name}{' (diverged)' * bool(run.divergence)}"
+
+
+def _lines(runs: dict[str, RunLog], metric: str, by_tokens: bool) -> dict[str, Points]:
+    """A diverged run's loss is cut off at the top of the other runs', so that it does not flatten them."""
+    healthy = [run.finite(metric).values for run in runs.values() if not run.divergence and metric != "learning_rate"]
+    top = max((values.max() for values in healthy if len(values)), default=math.inf)
+    lines = {}
+    for letter, run in runs.items():
+        steps, values = run.finite(metric)
+        if len(steps):
+            kept = np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS_OF_A_LINE).round().astype(int))
+            positions = np.interp(steps, *run.finite(TOKENS)).round().astype(int) if by_tokens else steps
+            points = zip(positions[kept].tolist(), np.minimum(values[kept], top).tolist(), strict=True)
+            lines[_label(letter, run)] = list(points)
+    return lines
+
+
+def _peaks_differ_widely(lines: dict[str, Points]) -> bool:
+    peaks = [peak for points in lines.values() if (peak := max(rate for _, rate in points)) > 0]
+    return bool(peaks) and max(peaks) >= 10 * min(peaks)
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A nested setting as one setting for each of its parts, such as ``lr_scheduler_kwargs.phases.2.length``."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value, 1))
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _leaves(f"{name}.{key}", part)
+    else:
+        yield name, value
+
+
+def _settings(runs: dict[str, RunLog]) -> list[str]:
+    """The settings that differ. A run that lacks a setting, as every table does, has a blank cell."""
+    settings = [dict(leaf for item in run.settings.items() for leaf in _leaves(*item)) for run in runs.values()]
     rows = []
-    for key in sorted({key for run in runs.values() for key in run.settings}):
-        values = [run.settings.get(key) for run in runs.values()]
-        if any(value != values[0] for value in values):
+    for key in sorted({key for each in settings for key in each}):
+        if len({json.dumps(each.get(key), sort_keys=True) for each in settings if each}) > 1:
+            values = (each.get(key) for each in settings)
             rows.append([key, *("" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values)])
-    return terminal.aligned([["setting", *runs], *rows]) if rows else ["The settings are the same."]
+    if rows:
+        return terminal.folded([["setting", *runs], *rows])
+    return ["The settings are the same." if all(settings) else "No recorded setting differs."]
 
 
-def _results(runs: dict[str, Run]) -> list[str]:
-    rows = [["result", *runs], ["steps", *(f"{run.history[-1]['step']:,}" for run in runs.values())]]
-    for metric in dict.fromkeys(name for run in runs.values() for name in run.metrics()):
-        final, best = [f"{metric}, final"], [f"{metric}, best"]
-        for run in runs.values():
-            line = run.line(metric)
-            final.append(f"{line[-1][1]:.5g}" if line else "")
-            best.append("{1:.5g} at {0:,}".format(*run.best(metric)) if line else "")
-        rows += [final, best]
-    return terminal.aligned(rows)
+def _results(runs: dict[str, RunLog]) -> list[str]:
+    logs = list(runs.values())
+    rows = [["result", *runs], ["steps", *(f"{run.last_step:,}" for run in logs)]]
+    if any(run.divergence for run in logs):
+        rows.append(["state", *("diverged" if run.divergence else "" for run in logs)])
+    for metric in _metrics(logs):
+        finals = (f"{values[-1]:.5g}" if len(values := run.logged(metric).values) else "" for run in logs)
+        rows.append([f"{metric}, final", *finals])
+        if (highest := higher_is_better(metric, logs)) is not None:
+            rows.append([f"{metric}, best", *(_best(run.finite(metric), highest) for run in logs)])
+    return terminal.folded(rows)
+
+
+def _best(series: Series, highest: bool) -> str:
+    if not len(series.values):
+        return ""
+    index = series.values.argmax() if highest else series.values.argmin()
+    return f"{series.values[index]:.5g} at {series.steps[index]:,}"
+
+
+def _metrics(runs: list[RunLog]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.metrics()))
+
+
+def _log_rows(runs: list[RunLog]) -> Iterator[list[Any]]:
+    """A header, and a row for each step at which a run logged a metric or its rate."""
+    columns = [TOKENS, *_metrics(runs), "learning_rate"]
+    yield ["run", "step", *columns]
+    for run in runs:
+        tokens, *others = (dict(zip(*map(np.ndarray.tolist, run.logged(name)), strict=True)) for name in columns)
+        for step in sorted({step for by_step in others for step in by_step}):
+            yield [
+                run.name,
+                step,
+                round(tokens[step]) if step in tokens else None,
+                *(each.get(step) for each in others),
+            ]

@@ -1,26 +1,39 @@
-"""Curves and their stages as text."""
+"""Charts and tables as text."""
 
+import math
 import shutil
 import sys
-from collections.abc import Mapping
-from itertools import cycle, pairwise
+import textwrap
+from collections.abc import Iterable, Mapping
+from itertools import cycle, pairwise, zip_longest
+from typing import Literal
 
 import plotille
 
 from hf_lr_extras.cli.curves import Drawing
-from hf_lr_extras.schedules.plot import Points, trace
+from hf_lr_extras.schedules.plot import Points, log_axis_bottom, trace
 
+Scale = Literal["linear", "from zero", "log"]
 _COLOURS = ("blue", "red", "green", "magenta", "cyan", "yellow")
-_HEIGHT, _MARGIN = 14, 12
+_HEIGHT, _MARGIN, _WIDEST_CELL = 14, 12, 32
 
 
-def _shown(text: str) -> str:
+def write(lines: Iterable[str]) -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # A pipe's encoding may lack a chart's dots.
+    print("\n".join(lines))
+
+
+def printable(text: str) -> str:
     """Users' names and patterns, without the characters that would steer a terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def _width() -> int:
-    return max(min(shutil.get_terminal_size().columns, 140) - _MARGIN - 2, 20)
+def _page_width() -> int:
+    return min(shutil.get_terminal_size().columns, 140)
+
+
+def _chart_width() -> int:
+    return max(_page_width() - _MARGIN - 2, 20)
 
 
 def _height_at(points: Points, place: float) -> float:
@@ -30,11 +43,17 @@ def _height_at(points: Points, place: float) -> float:
     return points[-1][1]
 
 
-def chart(lines: Mapping[str, Points], unit: str, from_zero: bool = True, lettered: bool = True) -> list[str]:
-    """With ``lettered``, each line carries its label's first letter at places of its own, so equal ones all show."""
-    width, values = _width(), [value for points in lines.values() for _, value in points]
+def chart(lines: Mapping[str, Points], unit: str, scale: Scale, lettered: bool = False) -> list[str]:
+    """The lines over a legend; or, if ``lettered``, each marked with its label's first letter in place of a legend.
+
+    Each line's letters have columns of their own, so that equal lines all show.
+    """
+    if scale == "log":
+        lowest = log_axis_bottom(lines)
+        lines = {label: [(x, math.log10(max(y, lowest))) for x, y in points] for label, points in lines.items()}
+    width, values = _chart_width(), [value for points in lines.values() for _, value in points]
     right = max(position for points in lines.values() for position, _ in points) or 1
-    bottom = 0.0 if from_zero else min(values)
+    bottom = 0.0 if scale == "from zero" else min(values)
     top = max(values) if max(values) > bottom else bottom + 1
     # A dot on the upper or right edge would fall off the canvas.
     canvas = plotille.Canvas(width, _HEIGHT, 0, bottom, right * 1.001, top + (top - bottom) * 0.001)
@@ -47,37 +66,52 @@ def chart(lines: Mapping[str, Points], unit: str, from_zero: bool = True, letter
         (first, _), (last, _) = points[0], points[-1]
         for place in [each for each in places if first <= each <= last] or [max(last - number * right / width, 0)]:
             canvas.point(place, _height_at(points, place), color=colour, marker=label[0])
-    marks = {0: f"{top:.3g}", _HEIGHT // 2: f"{(top + bottom) / 2:.3g}", _HEIGHT - 1: f"{bottom:.3g}"}
+    heights = {0: top, _HEIGHT // 2: (top + bottom) / 2, _HEIGHT - 1: bottom}
+    marks = {row: f"{10**height if scale == 'log' else height:.3g}" for row, height in heights.items()}
     rows = [f"{marks.get(index, ''):>{_MARGIN - 2}} │{row}" for index, row in enumerate(canvas.plot().splitlines())]
-    legend = (plotille.color(f"── {_shown(label)}", fg=colour) for label, colour in zip(lines, colours, strict=True))
     indent = " " * (_MARGIN - 1)
-    return [
-        *rows,
-        f"{indent}└{'─' * width}",
-        f"{indent} 0{f'{right:,} {unit}':>{width - 1}}",
-        indent + "  ".join(legend),
-    ]
+    rows += [f"{indent}└{'─' * width}", f"{indent} 0{f'{right:,} {unit}':>{width - 1}}"]
+    legend = (plotille.color(f"── {printable(label)}", fg=colour) for label, colour in zip(lines, colours, strict=True))
+    return rows if lettered else [*rows, *(indent + entry for entry in legend)]
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
     """The first column to the left, and the others to the right."""
-    rows = [list(map(_shown, row)) for row in rows]
+    rows = [list(map(printable, row)) for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in rows]
+    return ["  ".join([label.ljust(first), *map(str.rjust, cells, others)]).rstrip() for label, *cells in rows]
 
 
-def _table(run: Drawing) -> list[str]:
+def folded(rows: list[list[str]]) -> list[str]:
+    """A table that fits the terminal: long cells take several lines, and further columns go into a table below."""
+    wrapped: list[tuple[str, ...]] = []
+    for label, *cells in rows:
+        cell_lines = (textwrap.wrap(cell, _WIDEST_CELL) for cell in cells)
+        wrapped += zip_longest([label], *cell_lines, fillvalue="")
+    labels, *columns = zip(*wrapped, strict=True)
+    blocks, room = [], 0
+    for column in columns:
+        width = 2 + max(map(len, column))
+        if width > room:
+            blocks.append([labels])
+            room = _page_width() - max(map(len, labels))
+        blocks[-1].append(column)
+        room -= width
+    return [line for block in blocks for line in ("", *aligned(list(map(list, zip(*block, strict=True)))))][1:]
+
+
+def _stage_table(run: Drawing) -> list[str]:
     key_steps = [(start, label) for start, label in run.outline if start < run.steps]
     key_steps.append((run.steps - 1, "last update"))
     if run.position is not None:
         key_steps.append((run.position, "checkpoint"))
     main = next(iter(run.curves))
-    rows = [["stage", "step", *(_shown(label.removeprefix(main).strip()) or "rate" for label in run.curves)]]
+    rows = [["stage", "step", *(printable(label.removeprefix(main).strip()) or "rate" for label in run.curves)]]
     for step, label in sorted(key_steps, key=lambda key_step: key_step[0]):
         rows.append([label, f"{step:,}", *(f"{curve(step):.6g}" for curve in run.curves.values())])
-    return ["", _shown(run.title), *(f"  {line}" for line in aligned(rows)), *map(_shown, run.notes)]
+    return ["", printable(run.title), *(f"  {line}" for line in aligned(rows)), *map(printable, run.notes)]
 
 
 def render(runs: list[Drawing]) -> str:
-    lines = {label: trace(curve, run.steps, 4 * _width()) for run in runs for label, curve in run.curves.items()}
-    return "\n".join([*chart(lines, "steps", lettered=False), *(line for run in runs for line in _table(run))])
+    lines = {label: trace(curve, run.steps, 4 * _chart_width()) for run in runs for label, curve in run.curves.items()}
+    return "\n".join([*chart(lines, "steps", "from zero"), *(line for run in runs for line in _stage_table(run))])

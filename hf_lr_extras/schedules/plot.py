@@ -1,6 +1,8 @@
 """Points of a curve that keep its extremes, and pictures of them."""
 
-from collections.abc import Callable, Iterable, Mapping
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -45,27 +47,70 @@ def trace(curve: Curve, steps: int, columns: int) -> Points:
     return sorted(points.items())
 
 
-def draw(panels: Mapping[str, Mapping[str, Points]], file: Any, kind: str, x_label: str = "step") -> None:
-    """Write a PNG or SVG with one panel for each quantity, each holding labelled lines.
+def log_axis_bottom(lines: Mapping[str, Points]) -> float:
+    """Where a logarithmic axis of rates starts. Rates fall to 0, so the lowest peak decides, not the lowest rate."""
+    return min(peak for points in lines.values() if (peak := max(rate for _, rate in points)) > 0) / 30
 
-    Each line is drawn thinner than the one before, so that it cannot hide an equal one.
-    """
+
+@contextmanager
+def picture_of_panels(
+    quantities: Sequence[str], file: Any, kind: str, x_label: str = "step", heights: Sequence[float] | None = None
+) -> Iterator[Any]:
+    """Matplotlib axes, one above the other, which are then written as a PNG or SVG. Labels are drawn as plain text."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    heights = heights or [1] * len(quantities)
     with rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(9, 1 + 2.6 * len(panels)), layout="constrained")
-        column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-        colours: dict[str, str] = {}
-        for axes, (quantity, lines) in zip(column, panels.items(), strict=True):
-            drawn = []
-            for number, (label, points) in enumerate(lines.items()):
-                thickness = 1.2 + min(0.9, 3.6 / len(lines)) * (len(lines) - 1 - number)
-                style: dict[str, Any] = {"marker": "o" if len(points) <= 20 else "", "markersize": 2 + 1.5 * thickness}
-                style |= {"color": colours.setdefault(label, f"C{len(colours)}"), "linewidth": thickness}
-                drawn += axes.plot([x for x, _ in points], [y for _, y in points], **style)
-            axes.legend(drawn, list(lines), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        figure = Figure(figsize=(7.5, 1 + 2.4 * sum(heights)), layout="constrained")
+        column = figure.subplots(len(quantities), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        for axes, quantity in zip(column, quantities, strict=True):
             axes.set_ylabel(quantity)
             axes.grid(alpha=0.3)
         column[-1].set_xlabel(x_label)
-        figure.savefig(file, format=kind, dpi=120)
+        yield column
+        figure.savefig(file, format=kind, dpi=120, bbox_inches="tight")  # The picture grows to hold the legend.
+
+
+def place_legend(axes: Any, lines_by_label: Mapping[str, Any]) -> None:
+    """Put a legend to the right of the panels."""
+    labels = [textwrap.fill(label, 60, max_lines=4) for label in lines_by_label]
+    axes.figure.legend(list(lines_by_label.values()), labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def line_styles(count: int) -> list[dict[str, Any]]:
+    """A different look for each line. Each of a few is thinner than the one before, so that it hides no equal one."""
+    from matplotlib import colormaps
+
+    if count <= 10:
+        thinning = min(0.9, 3.6 / max(count, 1))
+        return [{"color": f"C{index}", "linewidth": 1.2 + thinning * (count - 1 - index)} for index in range(count)]
+    dashes = ("-", "--", ":")  # Neighbours on the colour map are alike, so their dashes differ.
+    return [
+        {"color": colormaps["turbo"](index / (count - 1)), "linestyle": dashes[index % 3]} for index in range(count)
+    ]
+
+
+def draw(
+    panels: Mapping[str, Mapping[str, Points]],
+    file: Any,
+    kind: str,
+    x_label: str = "step",
+    logarithmic: Collection[str] = (),
+) -> None:
+    """Write a PNG or SVG with a panel of labelled lines for each quantity. A label looks the same in every panel."""
+    labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+    styles, drawn = dict(zip(labels, line_styles(len(labels)), strict=True)), {}
+    with picture_of_panels(list(panels), file, kind, x_label) as column:
+        for axes, (quantity, lines) in zip(column, panels.items(), strict=True):
+            for label, points in lines.items():
+                style = styles[label]
+                dots = {"marker": "o", "markersize": 2 + 1.5 * style.get("linewidth", 1)} if len(points) <= 20 else {}
+                [drawn[label]] = axes.plot([x for x, _ in points], [y for _, y in points], **style, **dots)
+            if quantity in logarithmic:
+                axes.set_yscale("log")
+                axes.set_ylim(bottom=log_axis_bottom(lines))
+                # The default labels are mathematical markup, which is switched off here.
+                axes.yaxis.set_major_formatter("{x:g}")
+                axes.minorticks_off()
+        place_legend(column[0], drawn)

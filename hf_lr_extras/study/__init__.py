@@ -1,1 +1,1 @@
-"""Working with the output folders of any Trainer: comparing runs, and averaging checkpoints."""
+"""Working with the output folders of any Trainer: comparing runs, forecasting from them, and averaging checkpoints."""

@@ -3,98 +3,113 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from filelock import FileLock
+from safetensors import SafetensorError
 
-from hf_lr_extras.files import read_json
 from hf_lr_extras.settings import InputError
-from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.study.saved_models import SavedPart, open_model
 from hf_lr_extras.weight_files import write_weights
 
 _NOT_OF_THE_MODEL = {"transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache"}
-_COPIED = (
-    *("config.json", "generation_config.json", "*processor_config.json", "tokenizer*", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab*", "merges.txt", "*.model", "chat_template*", "*.py"),
-)
-
-
-class _Saved(NamedTuple):
-    folder: Path
-    files: dict[str, Path]
-    """By tensor."""
-    shapes: dict[str, list[int]]
-    config: dict[str, Any]
-
-    def tensor(self, name: str) -> torch.Tensor:
-        with safe_open(self.files[name], "pt") as file:  # Opened anew, so that what has been read is not kept mapped.
-            return file.get_tensor(name).clone()
-
-
-def _open(folder: Path) -> _Saved:
-    if not folder.is_dir() or (folder / store.UNFINISHED).exists():
-        raise InputError(f"{folder} is not a folder, or its save was interrupted")
-    if damage := store.damage(folder, only="*model*") or store.damage(folder, only="config.json"):
-        raise InputError(f"{folder}: {damage}")
-    if (folder / "adapter_config.json").exists():
-        raise InputError(
-            f"{folder} holds an adapter. The mean of its factors is not that of the models; merge it first"
-        )
-    files, shapes = {}, {}
-    try:
-        names = read_json(folder / "model.safetensors.index.json").get("weight_map", {"": "model.safetensors"}).values()
-        for path in (folder / name for name in dict.fromkeys(names)):
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118  (it is no mapping)
-                    files[name], shapes[name] = path, file.get_slice(name).get_shape()
-        return _Saved(folder, files, shapes, read_json(folder / "config.json"))
-    except FileNotFoundError:
-        raise InputError(
-            f"{folder} has no model.safetensors; FSDP2's and ZeRO-3's checkpoints hold only shards"
-        ) from None
-    except (ValueError, SafetensorError) as error:
-        raise InputError(f"{folder}: its weights or its config are damaged: {error}") from None
-
-
-def _check_alike(first: _Saved, other: _Saved) -> None:
-    for what, ours, theirs in (("weight", first.shapes, other.shapes), ("setting", first.config, other.config)):
-        for key in sorted((ours.keys() | theirs.keys()) - _NOT_OF_THE_MODEL):
-            if ours.get(key) != theirs.get(key):
-                raise InputError(
-                    f"the models do not match: the {what} {key} is {ours.get(key, 'absent')} in {first.folder}, "
-                    f"but {theirs.get(key, 'absent')} in {other.folder}"
-                )
-
-
-def _means(models: list[_Saved]) -> Iterator[tuple[str, torch.Tensor]]:
-    *earlier, last = models
-    for name in last.shapes:
-        tensor = last.tensor(name)
-        if tensor.is_floating_point():  # Counters and indices are the last model's.
-            total = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-            for model in earlier:
-                total += model.tensor(name)
-            tensor = total.div_(len(models)).to(tensor.dtype)
-        yield name, tensor
+_SCRATCH_PREFIX = ".averaging-"
 
 
 def average(folders: list[Path], output: Path) -> None:
-    """The result has the last model's dtype, config and tokenizer."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"output_dir: {output} is not empty, and nothing is overwritten; choose another")
-    models = list(map(_open, folders))
-    for other in models[1:]:
-        _check_alike(models[0], other)
-    outline = {name: torch.empty(shape, device="meta") for name, shape in models[-1].shapes.items()}
+    """Write the mean of the models into ``output``. It has the last model's dtype, config and tokenizer."""
     try:
-        output.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.resolve().parent, prefix=".averaging-") as scratch:
-            (staged := Path(scratch, "model")).mkdir()
-            write_weights(staged, outline, _means(models))
-            for path in (path for pattern in _COPIED for path in folders[-1].glob(pattern) if path.is_file()):
-                shutil.copy(path, staged)
-            staged.replace(output)
+        with _staged(output) as staging:
+            models = list(map(open_model, folders))
+            for other in models[1:]:
+                _check_alike(models[0], other)
+            for place in models[-1]:
+                _write_mean([model[place] for model in models], staging / place)
     except (OSError, SafetensorError) as error:
         raise InputError(f"output_dir: cannot write {output}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    """A scratch folder whose content goes to ``output`` once it is whole."""
+    target = output.resolve()
+    for place in (target.parent, target):
+        _remove_abandoned_scratch(place)
+    if (exists := target.exists()) and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"output_dir: {output} is not empty, and nothing is overwritten; choose another")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=target if exists else target.parent, prefix=_SCRATCH_PREFIX) as scratch,
+        FileLock(Path(scratch, "lock")),
+    ):
+        (staging := Path(scratch, "model")).mkdir()
+        yield staging
+        if not exists:
+            staging.rename(target)
+            return
+        # An existing folder may be a working folder or a mount point, so it is filled and not replaced.
+        # The config goes last, since no model loads without one.
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(target / path.name)
+
+
+def _remove_abandoned_scratch(place: Path) -> None:
+    """A running ``average`` holds the lock in its scratch folder. A killed one has let go of it."""
+    for scratch in place.glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError), FileLock(scratch / "lock", timeout=0):  # A lock's timeout is an OSError.
+            shutil.rmtree(scratch)
+
+
+def _check_alike(first: dict[Path, SavedPart], other: dict[Path, SavedPart]) -> None:
+    if differing := first.keys() ^ other.keys():
+        folders = f"{first[Path()].folder} and {other[Path()].folder}"
+        raise InputError(f"the models do not match: only one of {folders} has the module {min(differing)}")
+    for place, ours in first.items():
+        theirs = other[place]
+        for what, left, right in (("weight", ours.shapes, theirs.shapes), ("setting", ours.config, theirs.config)):
+            for key in sorted((left.keys() | right.keys()) - _NOT_OF_THE_MODEL):
+                if left.get(key) != right.get(key):
+                    raise InputError(
+                        f"the models do not match: the {what} {key} is {left.get(key, 'absent')} in {ours.folder}, "
+                        f"but {right.get(key, 'absent')} in {theirs.folder}"
+                    )
+
+
+def _write_mean(parts: list[SavedPart], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if shapes := parts[-1].shapes:
+        outline = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        write_weights(folder, outline, ((name, _mean(parts, name)) for name in shapes))
+    for path in parts[-1].other_files:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _mean(parts: list[SavedPart], name: str) -> torch.Tensor:
+    """The last model's tensor plus the mean difference from it, which leaves a mask of infinities as it is."""
+    *earlier, last = parts
+    reference = last.tensor(name)
+    if reference.is_floating_point() and reference.itemsize == 1:
+        raise InputError(f"{last.folder} is quantised: {name} is {reference.dtype}. Average before quantising")
+    if not (reference.is_floating_point() or reference.is_complex()):
+        # A single integer is a counter, such as a batch norm's. Larger integer tensors are indices, or quantised.
+        if reference.numel() > 1 and not all(torch.equal(part.tensor(name), reference) for part in earlier):
+            raise InputError(f"{name} holds integers that differ between the models. Average before quantising")
+        return reference
+    if reference.isnan().any():
+        raise _not_finite(last, name)
+    total = torch.zeros_like(reference, dtype=torch.promote_types(reference.dtype, torch.float32))
+    for part in earlier:
+        tensor = part.tensor(name).to(total.dtype)
+        is_equal = tensor == reference
+        if not (tensor.isfinite() | is_equal).all():
+            raise _not_finite(part, name)
+        total += tensor.sub_(reference).masked_fill_(is_equal, 0)
+    if not total.isfinite().all():
+        raise _not_finite(last, name)
+    return total.div_(len(parts)).add_(reference).to(reference.dtype)
+
+
+def _not_finite(part: SavedPart, name: str) -> InputError:
+    return InputError(f"{part.folder}: the weight {name} is not finite, so its run had diverged; leave it out")

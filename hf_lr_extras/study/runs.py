@@ -1,103 +1,123 @@
-"""The settings and the logs of a run, from the output folder of any Trainer. No torch."""
+"""The one reader of runs for ``compare`` and ``forecast``: a Trainer's folder, or a table of its logs. No torch."""
 
-import json
-import math
-import pickle
-import zipfile
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_lr_extras.files import read_json
+from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
+from hf_lr_extras.study.divergence import with_divergence
+from hf_lr_extras.study.log_tables import read_log_table
+from hf_lr_extras.study.run_log import RunLog, Series
+from hf_lr_extras.study.saved_arguments import read_saved_arguments
 from hf_lr_extras.trainer.checkpoints import store
 
 _NOT_SETTINGS = {
     *("output_dir", "logging_dir", "run_name", "hub_token", "hub_model_id", "local_rank", "distributed_state"),
-    *("written_flags", "flags_not_given", "transformers_version", "fsdp_plugin_args"),
+    *("written_flags", "flags_not_given", "filled_flags", "transformers_version", "fsdp_plugin_args"),
 }
-_NOT_RESULTS = ("runtime", "per_second", "_samples", "_targets", "_time")
-_LOWER_IS_BETTER = ("loss", "perplexity", "error", "wer", "cer", "mse", "mae")
 
 
-class Run(NamedTuple):
-    name: str
-    settings: dict[str, Any]
-    history: list[dict[str, Any]]
-    best_is_highest: dict[str, bool]
-    """Where the run itself says so."""
-
-    def line(self, metric: str, axis: str = "step") -> list[tuple[int, float]]:
-        entries = (entry for entry in self.history if isinstance(entry.get(metric), int | float))
-        return [(entry[axis], entry[metric]) for entry in entries if math.isfinite(entry[metric])]
-
-    def metrics(self) -> list[str]:
-        names = dict.fromkeys(
-            name for entry in self.history for name in entry if name == "loss" or name.startswith("eval_")
-        )
-        return [
-            name for name in names if not name.endswith(_NOT_RESULTS) and "no_context" not in name and self.line(name)
-        ]
-
-    def best(self, metric: str) -> tuple[int, float]:
-        highest = self.best_is_highest.get(metric, not metric.endswith(_LOWER_IS_BETTER))
-        return (max if highest else min)(self.line(metric), key=lambda point: point[1])
+class _NoLogsError(InputError):
+    """A path holds no logs at all, as happens to some of the paths that ``sweep/*`` matches."""
 
 
-class _Inert:
-    """Stands in for every class and function that a pickle names, so that reading one runs none of its code."""
+def read_runs(sources: Iterable[str | PathLike[str]], other_metrics: Collection[str] = ()) -> list[RunLog]:
+    """The runs in output folders, checkpoints and tables. Paths that hold no logs are named and left out.
 
-    def __new__(cls, *args: Any, **_: Any) -> Any:
-        # An enum is pickled as its class called with its value, or as getattr of its class and its name.
-        return args[-1].lower() if args and isinstance(args[-1], str) else super().__new__(cls)
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self.state: Any = {}
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _Inert
-
-    def persistent_load(self, saved: Any) -> None:
-        return None
+    A table's columns are read if they are a loss, a rate or a result of evaluation, or are among ``other_metrics``.
+    """
+    runs, without_logs = [], []
+    for source in dict.fromkeys(map(str, sources)):
+        try:
+            runs += _read_source(source, other_metrics)
+        except _NoLogsError as error:
+            without_logs.append(str(error))
+    if not runs:
+        raise InputError("; ".join(without_logs) or "give at least one run")
+    for reason in without_logs:
+        logger.warning("Left out: %s.", reason)
+    return runs
 
 
-def _saved_arguments(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    with zipfile.ZipFile(file) as archive:
-        pickled = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-        fields = _InertUnpickler(archive.open(pickled)).load().state
-    return json.loads(json.dumps(fields, default=lambda inert: getattr(inert, "state", None), skipkeys=True))
-
-
-def read_run(name: str) -> Run:
-    """From whichever is furthest on: the folder itself, or its newest checkpoint."""
-    folder = Path(name).expanduser()
+def _read_source(name: str, other_metrics: Collection[str]) -> list[RunLog]:
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise InputError(f"there is no run {name}: no such file or folder")
     try:
-        whole = [each for each in store.newest_first(folder) if not (each / store.UNFINISHED).exists()]
-        states = {each: read_json(each / store.TRAINER_STATE) for each in (folder, *whole[:1])}
-        furthest = max(states, key=lambda each: states[each].get("global_step", -1))
-        places = [*(each for each in states if each != furthest), furthest]
-        settings = {
-            f"model.{k}": v
-            for each in places
-            for k, v in read_json(each / "config.json").items()
-            if k not in _NOT_SETTINGS
-        }
-        for each in places:
-            settings |= _saved_arguments(each / "training_args.bin")
-    except (OSError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile, AttributeError, TypeError) as error:
+        if path.is_dir() or path.name == store.TRAINER_STATE:
+            runs = [_read_folder(name, path if path.is_dir() else path.parent)]
+        elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            runs = read_log_table(name, path, other_metrics)
+        else:
+            raise _NoLogsError(f"{name} is neither a run's folder nor a table of logs (.csv, .tsv or .txt)")
+    except _NoLogsError:
+        raise
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot read the run in {name}: {error}") from None
+    if not (runs := [run for run in runs if run.metrics() or run.series.keys() & set(other_metrics)]):
+        raise _NoLogsError(f"{name} has no loss in its logs; log more often, with logging_steps or eval_steps")
+    return list(map(with_divergence, runs))
 
-    settings = {key: value for key, value in settings.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
-    chosen = settings.get("metric_for_best_model")
-    said = {f"eval_{chosen.removeprefix('eval_')}": bool(settings.get("greater_is_better"))} if chosen else {}
-    run = Run(name, settings, states[furthest].get("log_history", []), said)
-    if not run.metrics():
-        cause = "its logs have no loss; lower logging_steps" if states[furthest] else f"it has no {store.TRAINER_STATE}"
-        raise InputError(f"{name} holds no run with logs: {cause}")
-    return run
+
+def _read_folder(name: str, folder: Path) -> RunLog:
+    """Read whichever has made more steps: the folder itself, or its newest checkpoint."""
+    checkpoints = [each for each in store.newest_first(folder) if not (each / store.UNFINISHED).exists()]
+    states = {each: _read_mapping(each / store.TRAINER_STATE) for each in (folder, *checkpoints[:1])}
+    furthest = max(states, key=lambda each: states[each].get("global_step", -1))
+    if not (state := states[furthest]):
+        raise _NoLogsError(
+            f"{name} has no {store.TRAINER_STATE} and no checkpoint; call trainer.save_state() after train()"
+        )
+    arguments: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+    for each in sorted(states, key=lambda each: each == furthest):  # The furthest is read last, so that it prevails.
+        arguments |= read_saved_arguments(each / "training_args.bin")
+        config |= _read_mapping(each / "config.json")
+
+    logged: dict[str, dict[int, float]] = defaultdict(dict)
+    for entry in state.get("log_history", []):
+        for key, value in entry.items():
+            if isinstance(value, int | float) and "step" in entry:
+                logged[key][entry["step"]] = value
+    series = {key: Series.of(values) for key, values in logged.items()}
+    saved_at_last_step = (each for each in states if states[each].get("global_step") == state.get("global_step"))
+    return RunLog(
+        name,
+        series,
+        settings={f"model.{key}": value for key, value in _settings_in(config).items()} | _settings_in(arguments),
+        planned_steps=state.get("max_steps"),
+        steps_per_epoch=_steps_per_epoch(state, logged["epoch"]),
+        examples_per_step=_examples_per_step(state, arguments),
+        data_digest=_read_mapping(folder / "run.json").get("data"),
+        divergence="its checkpoint is marked as diverged" if any(map(store.diverged, saved_at_last_step)) else None,
+    )
+
+
+def _read_mapping(file: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(file), dict):
+        raise ValueError(f"{file.name} is not a JSON object")
+    return content
+
+
+def _settings_in(saved: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in saved.items() if key not in _NOT_SETTINGS and not key.startswith("_")}
+
+
+def _steps_per_epoch(state: dict[str, Any], epoch_by_step: dict[int, float]) -> float | None:
+    # For data with no length, the Trainer plans sys.maxsize epochs and logs the share of the run as the epoch.
+    if state.get("num_train_epochs") == sys.maxsize or not any(epoch_by_step.values()):
+        return None
+    step = max(epoch_by_step, key=epoch_by_step.__getitem__)
+    return step / epoch_by_step[step]
+
+
+def _examples_per_step(state: dict[str, Any], arguments: dict[str, Any]) -> int | None:
+    processes = (arguments.get("distributed_state") or {}).get("num_processes")
+    if not processes or not state.get("train_batch_size") or arguments.get("tokens_per_step"):
+        return None
+    return state["train_batch_size"] * arguments.get("gradient_accumulation_steps", 1) * processes
