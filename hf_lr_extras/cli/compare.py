@@ -3,7 +3,7 @@
 import argparse
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -65,18 +65,28 @@ def _label(letter: str, run: RunLog) -> str:
 
 
 def _lines(runs: dict[str, RunLog], metric: str, by_tokens: bool) -> dict[str, Points]:
-    """A diverged run's loss is cut off at the top of the other runs', so that it does not flatten them."""
-    healthy = [run.finite(metric).values for run in runs.values() if not run.divergence and metric != "learning_rate"]
-    top = max((values.max() for values in healthy if len(values)), default=math.inf)
+    top = math.inf if metric == "learning_rate" else _top_of_chart(runs.values(), metric)
     lines = {}
     for letter, run in runs.items():
-        steps, values = run.finite(metric)
+        steps, values = _part_below(run.finite(metric), top)
         if len(steps):
             kept = np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS_OF_A_LINE).round().astype(int))
             positions = np.interp(steps, *run.finite(TOKENS)).round().astype(int) if by_tokens else steps
-            points = zip(positions[kept].tolist(), np.minimum(values[kept], top).tolist(), strict=True)
-            lines[_label(letter, run)] = list(points)
+            lines[_label(letter, run)] = list(zip(positions[kept].tolist(), values[kept].tolist(), strict=True))
     return lines
+
+
+def _top_of_chart(runs: Iterable[RunLog], metric: str) -> float:
+    """Neither a diverged run nor the first fiftieth of a run counts, since they would flatten all the rest."""
+    losses = [run.finite(metric) for run in runs if not run.divergence]
+    return max((values[steps >= steps[-1] / 50].max() for steps, values in losses if len(steps)), default=math.inf)
+
+
+def _part_below(series: Series, top: float) -> Series:
+    """From the first value that is below ``top``, until the series rises to ``top`` for good."""
+    below = np.flatnonzero(series.values <= top)
+    part = slice(below[0], below[-1] + 2) if len(below) else slice(0, 1)
+    return Series(series.steps[part], np.minimum(series.values[part], top))
 
 
 def _peaks_differ_widely(lines: dict[str, Points]) -> bool:
@@ -100,7 +110,8 @@ def _settings(runs: dict[str, RunLog]) -> list[str]:
     settings = [dict(leaf for item in run.settings.items() for leaf in _leaves(*item)) for run in runs.values()]
     rows = []
     for key in sorted({key for each in settings for key in each}):
-        if len({json.dumps(each.get(key), sort_keys=True) for each in settings if each}) > 1:
+        recorded = [each.get(key) for each in settings if each]
+        if any(value != recorded[0] for value in recorded):
             values = (each.get(key) for each in settings)
             rows.append([key, *("" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values)])
     if rows:

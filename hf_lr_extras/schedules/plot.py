@@ -62,7 +62,7 @@ def picture_of_panels(
 
     heights = heights or [1] * len(quantities)
     with rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        figure = Figure(figsize=(7.5, 1 + 2.4 * sum(heights)), layout="constrained")
+        figure = Figure(figsize=(7.5, 1 + 2.6 * sum(heights)), layout="constrained")
         column = figure.subplots(len(quantities), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
         for axes, quantity in zip(column, quantities, strict=True):
             axes.set_ylabel(quantity)
@@ -74,7 +74,7 @@ def picture_of_panels(
 
 def place_legend(axes: Any, lines_by_label: Mapping[str, Any]) -> None:
     """Put a legend to the right of the panels."""
-    labels = [textwrap.fill(label, 60, max_lines=4) for label in lines_by_label]
+    labels = [textwrap.fill(label, 90, max_lines=4) for label in lines_by_label]
     axes.figure.legend(list(lines_by_label.values()), labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
@@ -83,7 +83,7 @@ def line_styles(count: int) -> list[dict[str, Any]]:
     from matplotlib import colormaps
 
     if count <= 10:
-        thinning = min(0.9, 3.6 / max(count, 1))
+        thinning = min(1.3, 4 / max(count, 1))
         return [{"color": f"C{index}", "linewidth": 1.2 + thinning * (count - 1 - index)} for index in range(count)]
     dashes = ("-", "--", ":")  # Neighbours on the colour map are alike, so their dashes differ.
     return [

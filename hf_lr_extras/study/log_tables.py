@@ -23,6 +23,7 @@ _MOST_TITLE_LINES = 20
 _STEP_NAMES = ("global_step", "step", "steps", "iteration", "iter")
 _RUN_NAMES = ("run", "run_name", "run_id")
 _KEY_NAMES = ("key", "tag", "metric")
+_GAPS = ("", "na", "n/a", "#n/a", "null", "none")
 _ALIASES = {"lr": "learning_rate", "val_loss": "eval_loss", "valid_loss": "eval_loss", "validation_loss": "eval_loss"}
 _ALIASES |= {"train_loss": "loss", "training_loss": "loss"}
 
@@ -86,7 +87,7 @@ def _read_values(
     rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
     try:
         for run, quantity, step, text in _cells(rows, header, wanted):
-            if not text or text.isspace():
+            if text.strip().lower() in _GAPS:
                 has_blanks = True
                 continue
             value, values = _number(text, quantity, header.delimiter), logged[run][quantity]
@@ -131,9 +132,12 @@ def _cells(rows: Iterator[list[str]], header: _Header, wanted: Collection[str]) 
 
 
 def _step(text: str) -> int:
-    if not (match := re.fullmatch(r"\s*(\d{1,12})(\.0{1,2})?\s*", text)):
-        raise InputError(f"the step is {text[:40]!r}; write a whole number, with no separator of thousands")
-    return int(match[1])
+    """``1,000`` is a thousand. ``1.000`` is refused, since it is a thousand in some countries and 1 in others."""
+    if re.fullmatch(r"\d{1,3}([,\s]\d{3}){1,3}", text := text.strip()):
+        return int(re.sub(r"\D", "", text))
+    if not re.fullmatch(r"\d{1,12}(\.0{1,2})?|\d(\.\d+)?[eE]\+?0?\d", text) or not float(text).is_integer():
+        raise InputError(f"the step is {text[:40]!r}; write a whole number, with no point between thousands")
+    return int(float(text))
 
 
 def _number(text: str, quantity: str, delimiter: str) -> float:

@@ -69,7 +69,9 @@ def draw_loop(curve_axes, final_axes, title: str, fit: Forecast, outcomes: dict[
     loss, low, high = recommended.forecast
     steps = np.arange(1, len(loss) + 1)
     curve_axes.plot(steps, loss, color="C0", label="forecast for the recommendation")
-    curve_axes.fill_between(steps, low, high, color="C0", alpha=0.2, linewidth=0, label="its 90% range")
+    curve_axes.fill_between(
+        steps, low, high, where=steps > 100, color="C0", alpha=0.2, linewidth=0, label="its 90% range"
+    )
     for index, series in enumerate(recommended.by_seed):
         curve_axes.plot(*series, ".", color="C1", label=None if index else "outcome, three seeds")
     units, bottom = fit.evidence.units, min(low[-1], *recommended.final_losses())

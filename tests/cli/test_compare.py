@@ -1,5 +1,7 @@
 import csv
+import json
 import re
+from pathlib import Path
 
 import matplotlib.image
 import pytest
@@ -12,9 +14,10 @@ from tests.helpers import examples, logged, make_trainer
 STOCK = (transformers.Trainer, transformers.TrainingArguments)
 
 
-def train(folder, **flags):
+def train(folder, callbacks=None, compute_metrics=None, **flags):
     logs = {"logging_strategy": "steps", "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 5}
-    make_trainer(folder, trainer={"eval_dataset": examples(4)}, **logs | {"save_strategy": "steps"} | flags).train()
+    parts = {"eval_dataset": examples(4), "callbacks": callbacks, "compute_metrics": compute_metrics}
+    make_trainer(folder, trainer=parts, **logs | {"save_strategy": "steps"} | flags).train()
     return str(folder)
 
 
@@ -66,8 +69,79 @@ def test_reading_a_runs_arguments_runs_none_of_their_code(tmp_path):
     assert not (tmp_path / "created").exists()
 
 
-def test_runs_with_no_logs_are_refused(tmp_path):
+def test_runs_with_no_logs_are_named_and_the_others_shown(tmp_path, capsys, caplog):
     silent = train(tmp_path / "silent", logging_strategy="no", eval_strategy="no")
-    for folder, cause in ((silent, "its logs have no loss"), (tmp_path / "absent", "no trainer_state.json")):
-        with pytest.raises(SystemExit, match=f"holds no run with logs: .*{cause}"):
-            main(["compare", str(folder)])
+    unsaved = train(tmp_path / "unsaved", classes=STOCK, save_strategy="no")
+    (tmp_path / "sweep.png").touch()
+    main(["compare", silent, unsaved, str(tmp_path / "sweep.png"), train(tmp_path / "good")])
+    assert f"A {tmp_path}/good" in capsys.readouterr().out
+    assert "silent has no loss in its logs" in caplog.text and "call trainer.save_state()" in caplog.text
+    with pytest.raises(SystemExit, match=r"save_state\(\)"):
+        main(["compare", unsaved])
+
+
+@pytest.mark.parametrize(("logging_steps", "eval_strategy"), [(1, "steps"), (10, "no")])
+def test_a_stock_run_with_nan_weights_is_named_as_diverged_and_last(tmp_path, capsys, logging_steps, eval_strategy):
+    class Ruin(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 6:
+                next(model.parameters()).data.fill_(torch.nan)
+
+    flags = {"logging_steps": logging_steps, "eval_strategy": eval_strategy, "classes": STOCK}
+    runs = [train(tmp_path / "ruined", callbacks=[Ruin()], **flags), train(tmp_path / "good", **flags)]
+    capsys.readouterr()
+    main(["compare", *runs])
+    printed = capsys.readouterr().out
+    assert f"A {runs[1]}\nB {runs[0]} (diverged): its loss or gradient is not finite from step" in printed
+    assert re.search(r"\nstate +diverged\n", printed) and not re.search(r"\nloss, .* 0( at \d+)?\n", printed)
+    assert eval_strategy == "no" or re.search(r"\neval_loss, final +[\d.]+ +nan\n", printed)
+
+
+def write_logs(folder, history, config=None):
+    folder.mkdir()
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": len(history), "log_history": history}))
+    (folder / "config.json").write_text(json.dumps(config or {}))
+    return str(folder)
+
+
+def test_a_best_value_is_given_only_where_the_direction_is_known(tmp_path, capsys):
+    names = ["ppl", "nll", "mape", "accuracy", "test_f1", "negative_mse", "drift"]
+    history = [{"step": step, **{f"eval_{name}": value for name in names}} for step, value in ((1, 2), (2, 1), (3, 3))]
+    main(["compare", write_logs(tmp_path / "run", history)])
+    best = dict(re.findall(r"eval_(\w+), best +(\d) at", capsys.readouterr().out))
+    assert best == {"ppl": "1", "nll": "1", "mape": "1", "accuracy": "3", "test_f1": "3"}
+
+
+def test_a_runs_own_record_of_the_direction_counts(tmp_path, capsys):
+    flags = {"metric_for_best_model": "drift", "greater_is_better": False}
+    drifts = iter([1, 2])
+    main(["compare", train(tmp_path, compute_metrics=lambda _: {"drift": next(drifts)}, **flags)])
+    assert re.search(r"eval_drift, best +1 at 5\n", capsys.readouterr().out)
+
+
+def test_many_runs_with_long_settings_and_unlike_rates_stay_readable(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.chdir(tmp_path)
+    runs = []
+    for index in range(26):
+        peak = 1e-3 * 100 ** (index / 25)
+        history = [{"step": s, "loss": 3 + index / s, "learning_rate": peak * (30 - s) / 29} for s in range(1, 31)]
+        config = {"phases": [{"name": "hold"}, {"name": "decay", "length": index}], "note": f"{index} words " * 20}
+        runs.append(write_logs(Path(f"run-{index}"), history, config))
+    main(["compare", *runs, "-o", "a.svg"])
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 100 and "model.phases.2.length" in printed
+    assert "model.phases.1" not in printed and re.search(r"\n +0\.00183 │", printed)  # Halfway up a log axis.
+
+    picture = Path("a.svg").read_text()
+    width, height = map(float, re.search(r'viewBox="0 0 ([\d.]+) ([\d.]+)"', picture).groups())
+    places = re.findall(r'<text[^>]* x="([\d.]+)" y="([\d.]+)"[^>]*>[A-Z] run-', picture)
+    assert len(places) == 26 and all(float(x) < width and float(y) < height for x, y in places)
+    assert len(set(re.findall(r"stroke: (#\w+)", picture.partition("legend_1")[2]))) == 26
+
+
+def test_a_table_that_is_compared_is_never_overwritten(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.csv").write_text("step,loss\n1,3\n")
+    with pytest.raises(SystemExit, match="is one of the inputs"):
+        main(["compare", "~/a.csv", f"--output={tmp_path}/a.csv"])

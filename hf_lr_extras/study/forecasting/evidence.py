@@ -42,16 +42,20 @@ def gather_evidence(runs: Sequence[RunLog], metric: str | None) -> Evidence:
         if difference := _first_difference({run.name: run.settings.get(name) for run in healthy}):
             notes.append(f"The runs differ in {name}, which the forecast takes no account of: {difference}.")
 
-    curves = []
-    for run in healthy:
+    curves: list[LossCurve] = []
+    fitted: list[RunLog] = []
+    for run in sorted(healthy, key=lambda run: -run.last_step):
         if not len(run.finite(metric).steps):
             raise InputError(f"{run.name} has no {metric}; it has {', '.join(run.metrics())}. Choose one as the metric")
         curve = LossCurve(run.name, rates_of_run(run), _points_to_fit(run, metric))
-        if len(curve.loss.steps) < _FEWEST_POINTS_OF_A_RUN:
+        if fuller := next((other for other in fitted if _starts_with(other.finite(metric), run.finite(metric))), None):
+            notes.append(f"{run.name} is left out, since {fuller.name} holds the same losses.")
+        elif len(curve.loss.steps) < _FEWEST_POINTS_OF_A_RUN:
             notes.append(f"{run.name} is left out, since it has too few values of {metric}.")
         else:
             _check_no_rise(curve, metric)
             curves.append(curve)
+            fitted.append(run)
     if sum(len(curve.loss.steps) for curve in curves) < _FEWEST_POINTS:
         raise InputError(
             f"the runs have too few values of {metric}: a forecast needs {_FEWEST_POINTS} in all and "
@@ -126,6 +130,11 @@ def _points_to_fit(run: RunLog, metric: str) -> Series:
     return Series(np.add.reduceat(steps, starts) // sizes, np.add.reduceat(values, starts) / sizes)
 
 
+def _starts_with(whole: Series, part: Series) -> bool:
+    """Whether ``part`` repeats the beginning of ``whole``, as a checkpoint's logs repeat its run's."""
+    return all(np.array_equal(ours[: len(theirs)], theirs) for ours, theirs in zip(whole, part, strict=True))
+
+
 def _has_decay(curve: LossCurve) -> bool:
     rates = curve.rates[: curve.loss.steps[-1]]
     return bool(np.any(rates < 0.51 * np.maximum.accumulate(rates)))
@@ -137,7 +146,7 @@ def _check_no_rise(curve: LossCurve, metric: str) -> None:
     rate_levels = Series(curve.loss.steps, curve.rates[curve.loss.steps - 1]).smoothed()
     lowest = int(levels.argmin())
     points_in_a_level = len(curve.loss.steps) / len(levels)
-    limit = max(4 * curve.loss.noise() / math.sqrt(points_in_a_level), 0.02 * (levels.max() - levels[lowest]))
+    limit = max(5 * curve.loss.noise() / math.sqrt(points_in_a_level), 0.02 * (levels.max() - levels[lowest]))
     if levels[-1] - levels[lowest] > limit and rate_levels[-1] <= 1.1 * rate_levels[lowest]:
         step = curve.loss.steps[int((lowest + 0.5) * points_in_a_level)]
         raise InputError(

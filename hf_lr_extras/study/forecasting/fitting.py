@@ -134,8 +134,9 @@ def _fit(curves: Sequence[LossCurve], units: Units, priors: Parameters) -> Fitte
         with np.errstate(all="ignore"):  # The optimizer steps back from parameters at which the law overflows.
             position = least_squares(residuals, position, jacobian, args=(spreads,), ftol=1e-5, max_nfev=60).x
         errors = errors_at(position[None])[0]
-        spike = 8 * np.median(np.abs(errors)) + 1e-9  # A larger error counts only as much as one of this size.
-        scatter = _Scatter.of(np.clip(errors, -spike, spike), times)
+        spike = 8 * np.median(np.abs(errors)) + 1e-9  # A larger error is a spike, and pulls ever less on the fit.
+        is_usual = np.abs(errors) < spike
+        scatter = _Scatter.of(errors[is_usual], times[is_usual])
         spreads = np.sqrt(scatter.variance(times, points_per_error)) * np.maximum(np.abs(errors) / spike, 1)
     _, stiffness, directions = np.linalg.svd(jacobian(position, spreads), full_matrices=False)
     return FittedLaw(units, priors, position, directions / stiffness[:, None], scatter)

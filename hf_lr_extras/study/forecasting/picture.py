@@ -45,8 +45,9 @@ def draw_forecasts(fit: Forecast, ranked: Mapping[str, ForecastLine], file: IO[b
         # The steep start would flatten the differences that matter, so the picture begins below it.
         top = max(*(line.forecast.loss[-1] for line in ranked.values()), units.lowest_loss + units.fall / 2)
         top = max(top, *(curve.loss.values[-1] for curve in curves)) + 0.1 * (top - bottom)
+        loss, low, high = first.forecast
         legend[f"90% range: {first_label}"] = losses.fill_between(
-            first.steps, first.forecast.low, np.minimum(first.forecast.high, top), color="C0", alpha=0.2, linewidth=0
+            first.steps, low, np.minimum(high, top), where=loss < top, color="C0", alpha=0.2, linewidth=0
         )
         losses.set_ylim(bottom - 0.05 * (top - bottom), top)
         place_legend(losses, legend)

@@ -12,6 +12,7 @@ _DEVIATIONS_FOR_90_PERCENT = 1.645
 # Standard deviations, as shares of the fall in the runs' loss: of any new run, and for each factor of e by which a
 # forecast goes beyond the runs. They are set so that the ranges hold on published curves, but the last is a judgement.
 _NEW_RUN, _BEYOND_LENGTH, _BEYOND_PEAKS, _BEYOND_EPOCHS = 0.004, 0.008, 0.03, 0.1
+_PLATEAU_PER_LOOSENESS = 3.5  # Set on a small protein model, whose loss flattens sooner than a power law.
 
 
 class LossForecast(NamedTuple):
@@ -38,7 +39,7 @@ class Predictor:
         bottom = 0.0 if losses.min() >= 0 else -np.inf
         loss = np.clip(loss, bottom, losses.max() + self.evidence.units.fall)
         low = np.maximum(loss - _DEVIATIONS_FOR_90_PERCENT * deviation, bottom)
-        high = loss + _DEVIATIONS_FOR_90_PERCENT * np.hypot(deviation, self._risk_of_overfitting(stretches.ends))
+        high = loss + _DEVIATIONS_FOR_90_PERCENT * np.hypot(deviation, self._risk_of_flattening(stretches.ends))
         curve = LossForecast(*(np.interp(at_steps, stretches.ends, each) for each in (loss, low, high)))
         if (too_high := np.flatnonzero(rates >= 0.999 * self.evidence.diverged_peak)).size:
             curve.high[at_steps > too_high[0]] = np.inf
@@ -57,8 +58,15 @@ class Predictor:
         fall_before_the_fit = np.maximum(loss - np.interp(first_fitted_step, stretches.ends, loss), 0)
         return np.hypot(thin_evidence * units.fall * np.sqrt(variance), fall_before_the_fit / 2)
 
-    def _risk_of_overfitting(self, steps: np.ndarray) -> np.ndarray:
-        """More passes over the data than the runs made may gain less than new data would, but never more."""
-        evidence = self.evidence
-        covered_steps = max(evidence.units.steps, evidence.steps_per_epoch or np.inf)
-        return _BEYOND_EPOCHS * evidence.units.fall * np.log(np.maximum(steps / covered_steps, 1))
+    def _risk_of_flattening(self, steps: np.ndarray) -> np.ndarray:
+        """The standard deviation of the errors that can only make the loss higher.
+
+        Runs that follow the law loosely may hide a plateau ahead, and more passes over the data may overfit.
+        """
+        evidence, scatter = self.evidence, self.law.scatter
+        points_in_a_run = np.mean([len(curve.loss.steps) for curve in evidence.curves])
+        # Noise that averages out within a twentieth of a run hides nothing.
+        looseness = np.sqrt(scatter.final_error_variance + scatter.noise_variance * min(20 / points_in_a_run, 1))
+        longer = np.log(np.maximum(steps / evidence.units.steps, 1))
+        repeated = np.log(np.maximum(steps / max(evidence.units.steps, evidence.steps_per_epoch or np.inf), 1))
+        return evidence.units.fall * np.hypot(_PLATEAU_PER_LOOSENESS * looseness * longer, _BEYOND_EPOCHS * repeated)

@@ -77,4 +77,7 @@ def rates_of_run(run: RunLog) -> np.ndarray:
         raise InputError(f"{run.name}: its learning_rate is negative, or always 0")
     if steps[0] > 0:  # The steps before the first logged one are taken to be a warm-up.
         steps, logged = np.r_[0, steps], np.r_[0.0, logged]
+    if len(steps) > 2 and logged[0] < logged[1] >= logged[2] and abs(steps[2] - 2 * steps[1]) <= 1:
+        # The warm-up ended at some step within the first of the evenly spaced logs, so the middle is taken.
+        steps, logged = np.insert(steps, 1, (steps[1] + 1) // 2), np.insert(logged, 1, logged[1])
     return np.interp(np.arange(run.last_step), steps, logged)
