@@ -124,9 +124,7 @@ def _backtest_table(fit: Forecast) -> list[str]:
     for test in fit.backtests:
         numbers = (f"{value:.4f}" for value in (test.mean_error, test.final_forecast, test.final_loss))
         rows.append([test.left_out, *numbers, f"{test.share_in_range:.0%}"])
-    if not fit.backtests:
-        return [f"{title} There are too few values to test the fit on any that it has not seen."]
-    return [f"{title} Fitted again without each of these, it forecasts them so:", *terminal.aligned(rows)]
+    return [f"{title} Errors on losses that were left out of the fit:", *terminal.aligned(rows)]
 
 
 def _ranking_table(fit: Forecast, ranked: dict[str, ForecastLine]) -> list[str]:

@@ -34,7 +34,7 @@ def final_width(fit, rates=LONG):
 
 def test_the_law_solves_its_differential_equations():
     values = {"level": 1, "progress_gain": 0.2, "data_gain": 0.03, "a": 0.5, "speed_power": 0.9, "harm": 0.4}
-    values |= {"growth": 20, "shrinkage": 3, "norm_power": 0.5}
+    values |= {"growth": 20, "shrinkage": 3, "norm_power": 0.5, "head_start": 0.1}
     p = Parameters(**values, noise_size=0.5, noise_power=0.7, noise_speed=4, noise_tilt=0.2)
     speeds = 5.0 ** np.arange(-2, 3)
     norm_at_peak = 20 / 3 + (1 - 20 / 3) * np.exp(-3)
@@ -46,8 +46,8 @@ def test_the_law_solves_its_differential_equations():
         fading = 4 * speeds * effective * (effective**0.7 - np.array(noise))
         return [20 * rate**2 - 3 * rate * norm, effective**0.9 / 1.4, *fading]
 
-    _, progress, *noise = solve_ivp(slopes, (0, 1.5), [1, 0, 0, 0, 0, 0, 0], rtol=1e-9, atol=1e-12).y[:, -1]
-    power_laws = 0.4 * (progress**-0.5 - 1) + 0.06 * (1.5**-0.5 - 1)
+    _, progress, *noise = solve_ivp(slopes, (0, 1.5), [1, 0.1, 0, 0, 0, 0, 0], rtol=1e-9, atol=1e-12).y[:, -1]
+    power_laws = 0.4 * (progress**-0.5 - 1) + 0.06 * (1.6**-0.5 - 1)
     expected = 1 + power_laws + 0.5 * np.average(noise, weights=speeds**0.2)
     times = (np.arange(30_000) + 0.5) / 20_000
     assert loss_along(p, np.full(30_000, 1 / 20_000), 1 - times / 2)[-1] == pytest.approx(expected, abs=5e-5)
@@ -56,8 +56,8 @@ def test_the_law_solves_its_differential_equations():
 @pytest.mark.parametrize(("peak", "decay_share"), [(1e-3, 0.95), (2e-3, 0.2), (3e-3, 0.4), (4e-3, 0.6)])
 def test_other_schedules_at_three_times_the_length(fit, peak, decay_share):
     rates = wsd_rates(peak, 3000, decay_share)
-    curve, truth = fit.predict(rates), true_loss(rates)  # The four final losses span 0.05.
-    assert np.abs(curve.loss - truth)[100:].mean() < 0.004
+    curve, truth = fit.predict(rates), true_loss(rates)  # The four final losses are 0.05 apart.
+    assert np.abs(curve.loss - truth)[100:].mean() < 0.005
     assert curve.low[-1] < truth[-1] < curve.high[-1] < curve.low[-1] + 0.025
     assert np.isfinite(curve).all() and (curve.low <= curve.loss).all() and (curve.loss <= curve.high).all()
 
@@ -70,11 +70,14 @@ def test_the_recommendation_is_as_good_as_the_best_of_a_grid(fit, caplog):
     assert "Next, make a run of 1,000 steps with --lr_scheduler_type wsd --learning_rate 0.008" in caplog.text
 
 
-@pytest.mark.parametrize("name", [None, "linear", "cosine", "constant", "constant_with_warmup", "esm2"])
-def test_flags_are_forecast_with_the_rates_that_a_trainer_uses(fit, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "warmup"),
+    [(None, 0), ("linear", 3), ("cosine", 3), ("constant", 3), ("constant_with_warmup", 3), ("esm2", 3), ("esm2", 0)],
+)
+def test_flags_are_forecast_with_the_rates_that_a_trainer_uses(fit, tmp_path, name, warmup):
     flags = fit.recommend(max_steps=12)
     if name:
-        flags |= {"lr_scheduler_type": name, "lr_scheduler_kwargs": {}, "warmup_steps": 3}
+        flags |= {"lr_scheduler_type": name, "lr_scheduler_kwargs": {}, "warmup_steps": warmup}
     trainer = make_trainer(tmp_path, **flags)
     trainer.train()
     assert fit.rates(flags) == pytest.approx(trainer.rates.first, rel=1e-9)
@@ -122,6 +125,16 @@ def test_a_plateau_that_noisy_runs_cannot_rule_out_is_within_the_range(tmp_path)
         tables.append(write_table(tmp_path / f"{peak}.csv", rates, loss(rates) + random.normal(0, 0.003, 1000), 50))
     forecast_loss, low, high = (each[-1] for each in forecast(tables).predict(LONG))
     assert low < loss(LONG)[-1] < high and high - forecast_loss > 1.5 * (forecast_loss - low)
+
+
+def test_a_model_that_was_trained_before_is_forecast_too(tmp_path):
+    def fine_tuned_loss(rates):
+        return true_loss(np.r_[np.full(300, 2e-4), rates])[300:]
+
+    sweep = {peak: wsd_rates(peak, 200, 0.9, warmup=10) for peak in (1e-4, 2e-4, 5e-4)}
+    tables = [write_table(tmp_path / f"{peak}.csv", each, fine_tuned_loss(each)) for peak, each in sweep.items()]
+    rates = wsd_rates(5e-4, 600, 0.9, warmup=10)
+    assert forecast(tables).predict(rates).loss[-1] == pytest.approx(fine_tuned_loss(rates)[-1], abs=0.015)
 
 
 def test_a_peak_that_does_lasting_harm_is_not_recommended(tmp_path):

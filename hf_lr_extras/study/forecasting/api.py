@@ -41,9 +41,8 @@ class Forecast:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        self.backtests = run_backtests(evidence)
-        widening = float(np.mean([each.widening_needed for each in self.backtests] or [1]))
-        self._predictor = Predictor(evidence, fit_law(evidence.curves, evidence.units), max(widening, 1))
+        self.backtests, widening = run_backtests(evidence)
+        self._predictor = Predictor(evidence, fit_law(evidence.curves, evidence.units), widening)
         tokens_per_step = round(evidence.tokens_per_step or 0) or None
         self._batch = Run(0.0, steps_per_epoch=evidence.steps_per_epoch, tokens_per_step=tokens_per_step)
 

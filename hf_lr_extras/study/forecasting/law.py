@@ -36,6 +36,8 @@ class Parameters(NamedTuple):
     progress_gain: Any = Prior(0.5, 2.0)
     data_gain: Any = Prior(0.015, 0.7)
     a: Any = Prior(0.53, 0.2)
+    head_start: Any = Prior(0.002, 2.5)
+    """Where ``P`` and ``t`` start: near 0 for a new model, and higher for one that is fine-tuned."""
     speed_power: Any = Prior(1.0, 0.07)
     harm: Any = Prior(0.0, 0.0)
     growth: Any = Prior(100.0, 1.5)
@@ -51,7 +53,7 @@ class Parameters(NamedTuple):
 USUAL_PRIORS = Parameters()
 """From published curves of language models with 25M and 124M parameters."""
 LOOSE_PRIORS = Parameters(*(prior._replace(deviation=2 * prior.deviation) for prior in USUAL_PRIORS))._replace(
-    harm=Prior(0.5, 2.0)
+    harm=Prior(0.5, 2.0), head_start=USUAL_PRIORS.head_start
 )
 """For runs that the usual priors do not fit, such as a sweep whose highest peak does lasting harm."""
 
@@ -66,8 +68,8 @@ def loss_along(p: Parameters, durations: np.ndarray, rates: np.ndarray) -> np.nd
     effective_rate = rates / norm**p.norm_power
 
     slowdown = 1 + p.harm * np.maximum.accumulate(rates, -1) ** 2
-    progress = np.cumsum(effective_rate**p.speed_power / slowdown * durations, -1)
-    time = np.cumsum(durations, -1)
+    progress = p.head_start + np.cumsum(effective_rate**p.speed_power / slowdown * durations, -1)
+    time = p.head_start + np.cumsum(durations, -1)
     noise_target, moved = effective_rate**p.noise_power, p.noise_speed * effective_rate * durations
     noise = sum(speed**p.noise_tilt * _lagging(noise_target, speed * moved) for speed in _RELATIVE_NOISE_SPEEDS)
     noise /= sum(speed**p.noise_tilt for speed in _RELATIVE_NOISE_SPEEDS)

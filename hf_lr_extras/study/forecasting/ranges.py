@@ -34,12 +34,13 @@ class Predictor:
         stretches = Stretches.of(rates, 1500)
         losses = np.concatenate([curve.loss.values for curve in self.evidence.curves])
         loss = self.law.loss(stretches)
-        deviation = self.widening * np.hypot(self.law.deviation(stretches), self._beyond_the_runs(stretches, loss))
+        reach = self.widening * _DEVIATIONS_FOR_90_PERCENT
+        deviation = np.hypot(self.law.deviation(stretches), self._beyond_the_runs(stretches, loss))
         # The power law is infinite before the first update, and knows nothing of a loss that cannot be negative.
         bottom = 0.0 if losses.min() >= 0 else -np.inf
         loss = np.clip(loss, bottom, losses.max() + self.evidence.units.fall)
-        low = np.maximum(loss - _DEVIATIONS_FOR_90_PERCENT * deviation, bottom)
-        high = loss + _DEVIATIONS_FOR_90_PERCENT * np.hypot(deviation, self._risk_of_flattening(stretches.ends))
+        low = np.maximum(loss - reach * deviation, bottom)
+        high = loss + reach * np.hypot(deviation, self._risk_of_flattening(stretches.ends))
         curve = LossForecast(*(np.interp(at_steps, stretches.ends, each) for each in (loss, low, high)))
         if (too_high := np.flatnonzero(rates >= 0.999 * self.evidence.diverged_peak)).size:
             curve.high[at_steps > too_high[0]] = np.inf

@@ -49,7 +49,7 @@ def schedule_of_flags(flags: Mapping[str, Any], run: Run) -> Schedule:
     schedule = make_schedule(_STOCK_EQUIVALENTS.get(name, name), **settings)
     if not run.peak_lr and not schedule.own_rates():
         raise InputError(f"the schedule {name} needs a learning_rate")
-    return (schedule.with_warmup(warmup, run) if warmup else schedule).resolve(run)
+    return (schedule.with_warmup(warmup, run) if "warmup_steps" in flags else schedule).resolve(run)
 
 
 def rates_of_run(run: RunLog) -> np.ndarray:
@@ -65,7 +65,9 @@ def rates_of_run(run: RunLog) -> np.ndarray:
         peak, tokens_per_step = number(run.settings["learning_rate"]), run.settings.get("tokens_per_step")
         with suppress(InputError):  # A schedule that we cannot build is known from the logs only.
             sizes = Run(peak, run.planned_steps, run.steps_per_epoch, tokens_per_step)
-            rates = rates_of_curve(schedule_of_flags(run.settings, sizes), run.last_step)
+            # A saved warmup_steps of 0 is the flag's default, which leaves a schedule its own warm-up.
+            flags = {name: value for name, value in run.settings.items() if value}
+            rates = rates_of_curve(schedule_of_flags(flags, sizes), run.last_step)
             if np.allclose(rates[steps], logged, rtol=0, atol=0.01 * rates.max()):
                 return rates
     if len(steps) < 2 or steps[0] > run.last_step / 4:

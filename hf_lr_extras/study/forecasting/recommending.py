@@ -48,7 +48,7 @@ def search(predictor: Predictor, steps: int) -> Recommendation:
     cautions = [*_peak_cautions(evidence, tried, best["learning_rate"]), *_length_cautions(evidence, steps)]
     if predictor.widening > 1.5:
         cautions.append(
-            f"The fit missed the runs that it had not seen, so every range is {predictor.widening:.1f} times as wide, "
+            f"The fit missed the losses that were left out, so every range is {predictor.widening:.1f} times as wide, "
             f"and the ranking is uncertain. Next, make a run of {evidence.units.steps:,} steps at a peak of "
             f"{best['learning_rate']:.2g} with another length of decay."
         )
