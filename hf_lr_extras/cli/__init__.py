@@ -18,7 +18,8 @@ _COMMANDS = {
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
-        print(parser.prog, import_module("importlib.metadata").version(parser.prog))  # A slow import, so only here.
+        # importlib.metadata is slow to import, so only --version imports it.
+        print(parser.prog, import_module("importlib.metadata").version(parser.prog))
         parser.exit()
 
 

@@ -16,7 +16,7 @@ from hf_lr_extras.settings import InputError, NonNegative, Settings
 
 Rate = NonNegative
 FROM_RUN: Any = None
-"""The default of a setting that ``resolve`` fills in. Fields are typed as they are after that."""
+"""The default of a setting that ``resolve`` fills in. A field's annotation is its type after ``resolve``."""
 
 _RISING = (("min_lr", "peak_lr"), ("warmup_steps", "decay_start", "total_steps"))
 
@@ -38,7 +38,7 @@ class Schedule(Settings):
         """The rate at ``step >= warmup_steps``."""
 
     def warmup_line(self, step: int) -> tuple[float, float, int]:
-        """The rates at which the warm-up starts and ends, and by how many steps it runs ahead."""
+        """The warm-up's first rate, its last rate, and an offset that is added to the step: 1 skips the first rate."""
         return 0.0, self.peak_lr, 0
 
     def __call__(self, step: int) -> float:
@@ -76,7 +76,7 @@ class Schedule(Settings):
         return filled
 
     def with_warmup(self, flag: int | Span, run: Run | None) -> Self:
-        """Take the warm-up from the ``warmup_steps`` flag. Unlike units are compared once there is a run."""
+        """Take the warm-up from the ``warmup_steps`` flag. Lengths in different units are compared only with a run."""
         own = self.warmup_steps
         if own is None:
             return self.parse({**dict(self), "warmup_steps": flag}, self.name)
@@ -100,7 +100,7 @@ class Schedule(Settings):
         return self.parse(self.defaults(given, run) | given, self.name)
 
     def with_default_warmup(self, length: int | Span, run: Run) -> Self:
-        """Take this warm-up unless the schedule has one, and no longer than its other settings allow."""
+        """Use ``length`` as the warm-up unless the schedule has its own, shortened to end before the decay."""
         if self.warmup_steps is not None:
             return self
         limits = [getattr(self, name, None) for name in ("decay_start", "total_steps")]
@@ -108,7 +108,7 @@ class Schedule(Settings):
         return self.with_warmup(steps, run)
 
     def with_warmups_of(self, resolved: Any) -> Self:
-        """This schedule, with the warm-up that it had when it was ``resolved`` for another run."""
+        """This schedule with the warm-up steps of ``resolved``, the same schedule resolved for another length."""
         return self.parse({**dict(self), "warmup_steps": resolved.warmup_steps}, self.name)
 
     def warmups(self) -> list[range]:
@@ -151,7 +151,7 @@ class Schedule(Settings):
         return f"{self.name}({settings})"
 
     def _repr_svg_(self) -> str:
-        """A notebook's picture. What only a run would decide is drawn for a peak of 1 and 10,000 steps."""
+        """The picture that a notebook shows. A missing peak is drawn as 1, and a missing length as 10,000 steps."""
         try:
             resolved = self.resolve(Run(peak_lr=1.0, steps=10_000))
         except InputError:  # Epochs and tokens need a real run; the notebook then shows the settings as text.

@@ -1,4 +1,8 @@
-"""The schedules that do not repeat."""
+"""The schedules that do not repeat.
+
+In the formulas, ``t`` is the step, ``P`` is ``peak_lr``, ``F`` is ``min_lr``, ``W`` is ``warmup_steps`` and ``T`` is
+``total_steps``.
+"""
 
 import math
 from bisect import bisect_right
@@ -50,7 +54,7 @@ class WarmupConstant(FromFactor, Constant):
 
 @register_schedule("linear_ramp_to_cosine")
 class Cosine(Schedule):
-    """``P t/W``, half a cosine from ``P`` down to ``F`` at ``T``, then ``F``. It moves every ``decay_step`` steps."""
+    """``P t/W``, half a cosine down to ``F`` at ``T``, then ``F``. The rate holds for ``decay_step`` steps."""
 
     min_lr: Rate = 0.0
     total_steps: Length = FROM_RUN
@@ -63,7 +67,7 @@ class Cosine(Schedule):
         return self
 
     def height(self, done: float) -> float:
-        """From 1 down to 0, as the share of the decay that is done goes from 0 to 1."""
+        """The share of ``P - F`` that is left when the share ``done`` of the decay is done."""
         return DECAY_SHAPES["cosine"](done)
 
     def after_warmup(self, step: int) -> float:
@@ -105,7 +109,7 @@ class Esm2(FromInitialRate):
         return super().own_rates() if self.on_use else ()
 
     def with_default_warmup(self, length: int | Span, run: Run) -> Self:
-        return self  # It has a default of its own.
+        return self  # The esm2 schedule has its own default warm-up, in ``defaults``.
 
     def resolve(self, run: Run) -> Schedule:
         return super().resolve(run) if self.on_use else Constant().resolve(run)

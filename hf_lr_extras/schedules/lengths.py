@@ -24,7 +24,7 @@ class Span:
     unit: str
     text: str = field(compare=False)
     most: int | None = None
-    """A limit on the steps."""
+    """The most steps that the length may come to, as in ``"10% up to 2000"``."""
 
     @property
     def is_plain_number(self) -> bool:
@@ -72,7 +72,7 @@ def parse_warmup_flag(value: Any) -> int | Span:
 
 
 Length = Annotated[int, PlainValidator(parse_length), PlainSerializer(lambda v: str(v) if isinstance(v, Span) else v)]
-"""The type of a setting that takes any length. It holds an ``int`` once its schedule is resolved."""
+"""The type of a setting that takes any length. The setting is an ``int`` once its schedule is resolved."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class Run:
     phase_steps: int | None = None
     """Inside a sequence, the length of the phase."""
     warmup_basis: int | None = None
-    """Where a run has been made longer after its warm-up, the length that the warm-up is still measured against."""
+    """For a run that was extended after its warm-up: the earlier length, of which the warm-up stays a share."""
     step_at: Callable[[Fraction], int] | None = None
-    """Where steps have had several sizes, the step by which so many tokens are used."""
+    """For a run whose batch size has changed: maps a count of tokens to the step by which they are used."""
 
     @property
     def horizon(self) -> int | None:

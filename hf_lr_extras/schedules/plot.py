@@ -36,7 +36,7 @@ def trace(curve: Curve, steps: int, columns: int) -> Points:
     """The first, lowest, highest and last point in each of ``columns`` slices of the steps from 0 to ``steps``."""
     points: dict[int, float] = {}
     for start, stop in pairwise(sorted({steps * column // columns for column in range(columns + 1)})):
-        # Golden-ratio offsets cannot fall in step with a cycle, which matters for curves that name no turning points.
+        # Samples at golden-ratio offsets do not alias with a periodic curve that lists no turning points.
         tried = {start, stop, *(start + int((stop - start) * (k * _GOLDEN % 1)) for k in range(_SAMPLES))}
         tried.update(
             step for turn in turning_points(curve, start, stop) for step in (turn - 1, turn) if start < step < stop
@@ -79,7 +79,7 @@ def place_legend(axes: Any, lines_by_label: Mapping[str, Any]) -> None:
 
 
 def line_styles(count: int) -> list[dict[str, Any]]:
-    """A different look for each line. Each of a few is thinner than the one before, so that it hides no equal one."""
+    """A different style for each line. Up to ten lines get thinner in turn, so that equal curves all show."""
     from matplotlib import colormaps
 
     if count <= 10:

@@ -7,7 +7,7 @@ from hf_lr_extras.schedules.base import Schedule
 from hf_lr_extras.settings import InputError, unknown
 
 SCHEDULES: dict[str, type[Schedule]] = {}
-# Listed here, and pinned by a test, so that a typo gets its hint without an import of transformers.
+# The stock names are listed here so that a typo gets a hint without importing transformers. A test checks the list.
 STOCK_SCHEDULES = (
     "linear",
     "cosine",

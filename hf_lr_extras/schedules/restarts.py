@@ -32,7 +32,7 @@ def _cycle_count(steps: int, growth: float, limit: int) -> tuple[float, float]:
     """How many cycles run and when the last one ends; infinite where there is no end."""
     count = limit or math.inf
     if growth < 1:
-        # The nudge keeps a cycle of exactly one step, whichever way the logarithms round.
+        # Adding 1e-9 counts a last cycle of exactly one step even if the logarithms round down.
         count = min(count, math.floor(math.log(steps) / -math.log(growth) + 1e-9) + 1)
     if count == math.inf or count * math.log(growth) > 100:
         return count, math.inf
@@ -71,7 +71,7 @@ class TanhRestarts(FromInitialRate):
             return count, None
         if growth == 1:
             return elapsed // steps, elapsed % steps / steps
-        # The logarithm only guesses; comparing with the starts puts a restart on its exact step.
+        # The logarithm may be off by one cycle, so the index is corrected against the exact starts.
         index = int(math.log1p(elapsed * (growth - 1) / steps) / math.log(growth))
         while (start := _cycle_start(steps, growth, index)) > elapsed:
             index -= 1

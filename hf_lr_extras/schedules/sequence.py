@@ -49,7 +49,7 @@ class Phase:
 
 @register_schedule("sequence")
 class Sequence(Schedule):
-    """Its ``phases`` in turn, each counting steps from its own start. The last one goes on past its length."""
+    """Runs ``phases`` in turn. Each counts steps from its own start, and the last phase goes on past its length."""
 
     phases: Annotated[
         tuple[Annotated[Phase, PlainValidator(Phase.parse), PlainSerializer(Phase.to_dict)], ...], Field(min_length=1)

@@ -56,7 +56,7 @@ def _staged(output: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned_scratch(place: Path) -> None:
-    """A running ``average`` holds the lock in its scratch folder. A killed one has let go of it."""
+    """A running ``average`` holds the lock in its scratch folder. The lock of a killed one is free."""
     for scratch in place.glob(f"{_SCRATCH_PREFIX}*"):
         with suppress(OSError), FileLock(scratch / "lock", timeout=0):  # A lock's timeout is an OSError.
             shutil.rmtree(scratch)

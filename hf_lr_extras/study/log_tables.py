@@ -57,7 +57,8 @@ def read_log_table(name: str, path: Path, other_metrics: Collection[str] = ()) -
             raise InputError(str(error)) from None
     runs = []
     for run, quantities in logged.items():
-        if not has_blanks and any(map(_has_nan_between_numbers, quantities.values())):  # Then NaN marks the gaps.
+        if not has_blanks and any(map(_has_nan_between_numbers, quantities.values())):
+            # This table writes its gaps as NaN, so NaN is no sign of divergence here.
             quantities = {key: {s: v for s, v in each.items() if not math.isnan(v)} for key, each in quantities.items()}
         series = {key: Series.of(values) for key, values in quantities.items() if values}
         series |= {metric: series[key] for key, metric in wanted.items() if key in series}

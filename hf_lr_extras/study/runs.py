@@ -57,7 +57,7 @@ def _read_source(name: str, other_metrics: Collection[str]) -> list[RunLog]:
             raise _NoLogsError(f"{name} is neither a run's folder nor a table of logs (.csv, .tsv or .txt)")
     except _NoLogsError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, AttributeError, TypeError) as error:
         raise InputError(f"cannot read the run in {name}: {error}") from None
     if not (runs := [run for run in runs if run.metrics() or run.series.keys() & set(other_metrics)]):
         raise _NoLogsError(f"{name} has no loss in its logs; log more often, with logging_steps or eval_steps")
@@ -67,7 +67,7 @@ def _read_source(name: str, other_metrics: Collection[str]) -> list[RunLog]:
 def _read_folder(name: str, folder: Path) -> RunLog:
     """Read whichever has made more steps: the folder itself, or its newest checkpoint."""
     checkpoints = [each for each in store.newest_first(folder) if not (each / store.UNFINISHED).exists()]
-    states = {each: _read_mapping(each / store.TRAINER_STATE) for each in (folder, *checkpoints[:1])}
+    states = {each: read_json(each / store.TRAINER_STATE) for each in (folder, *checkpoints[:1])}
     furthest = max(states, key=lambda each: states[each].get("global_step", -1))
     if not (state := states[furthest]):
         raise _NoLogsError(
@@ -77,7 +77,7 @@ def _read_folder(name: str, folder: Path) -> RunLog:
     config: dict[str, Any] = {}
     for each in sorted(states, key=lambda each: each == furthest):  # The furthest is read last, so that it prevails.
         arguments |= read_saved_arguments(each / "training_args.bin")
-        config |= _read_mapping(each / "config.json")
+        config |= read_json(each / "config.json")
 
     logged: dict[str, dict[int, float]] = defaultdict(dict)
     for entry in state.get("log_history", []):
@@ -85,6 +85,7 @@ def _read_folder(name: str, folder: Path) -> RunLog:
             if isinstance(value, int | float) and "step" in entry:
                 logged[key][entry["step"]] = value
     series = {key: Series.of(values) for key, values in logged.items()}
+    run_folder = folder.parent if folder in store.newest_first(folder.parent) else folder
     saved_at_last_step = (each for each in states if states[each].get("global_step") == state.get("global_step"))
     return RunLog(
         name,
@@ -93,15 +94,9 @@ def _read_folder(name: str, folder: Path) -> RunLog:
         planned_steps=state.get("max_steps"),
         steps_per_epoch=_steps_per_epoch(state, logged["epoch"]),
         examples_per_step=_examples_per_step(state, arguments),
-        data_digest=_read_mapping(folder / "run.json").get("data"),
+        data_digest=read_json(run_folder / "run.json").get("data"),
         divergence="its checkpoint is marked as diverged" if any(map(store.diverged, saved_at_last_step)) else None,
     )
-
-
-def _read_mapping(file: Path) -> dict[str, Any]:
-    if not isinstance(content := read_json(file), dict):
-        raise ValueError(f"{file.name} is not a JSON object")
-    return content
 
 
 def _settings_in(saved: dict[str, Any]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def gather_evidence(runs: Sequence[RunLog], metric: str | None) -> Evidence:
     notes = [f"{run.name} is left out, since it diverged: {run.divergence}." for run in diverged]
     if not healthy:
         raise InputError(" ".join([*notes, "No run is left. Make one at a third of the lowest peak rate."]))
-    metric = metric or ("eval_loss" if all("eval_loss" in run.series for run in healthy) else "loss")
+    metric = metric or ("eval_loss" if all(len(run.finite("eval_loss").steps) for run in healthy) else "loss")
     _check_comparable(healthy)
     for name in _OPTIMIZER_SETTINGS:
         if difference := _first_difference({run.name: run.settings.get(name) for run in healthy}):

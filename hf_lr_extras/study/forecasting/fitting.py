@@ -15,7 +15,7 @@ SKIPPED_SHARE = 0.06
 # The law's own errors are smooth, so however densely a run is logged, they amount to about this many independent ones.
 _INDEPENDENT_ERRORS = 12
 _POOR_FIT = 0.008
-"""An error of the law, as a share of the fall in the loss, that is over twice the usual one."""
+"""The law's error, as a share of the fall in the loss, above which the priors are loosened. About 0.003 is usual."""
 _NUDGE = 1e-5
 
 

@@ -9,9 +9,11 @@ from hf_lr_extras.study.forecasting.evidence import Evidence
 from hf_lr_extras.study.forecasting.fitting import FittedLaw, Stretches
 
 _DEVIATIONS_FOR_90_PERCENT = 1.645
-# Standard deviations, as shares of the fall in the runs' loss: of any new run, and for each factor of e by which a
-# forecast goes beyond the runs. They are set so that the ranges hold on published curves, but the last is a judgement.
-_NEW_RUN, _BEYOND_LENGTH, _BEYOND_PEAKS, _BEYOND_EPOCHS = 0.004, 0.008, 0.03, 0.1
+# Standard deviations, as shares of the fall in the runs' loss. The first three are set on published curves.
+_NEW_RUN = 0.004
+_BEYOND_LENGTH = 0.008  # For each factor of e by which a run is longer than the fitted ones.
+_BEYOND_PEAKS = 0.03  # For each factor of e by which its peak is outside theirs.
+_BEYOND_EPOCHS = 0.1  # For each factor of e by which it repeats the data more often. This one is a judgement.
 _PLATEAU_PER_LOOSENESS = 3.5  # Set on a small protein model, whose loss flattens sooner than a power law.
 
 
