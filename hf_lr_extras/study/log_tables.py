@@ -35,12 +35,12 @@ class _Header(NamedTuple):
 
     def column(self, names: Collection[str]) -> int | None:
         """The index of the column with the first of these names that there is."""
-        present = [standard_name(title) for title in self.titles]
+        present = [_standard_name(title) for title in self.titles]
         return next((present.index(name) for name in names if name in present), None)
 
 
 @lru_cache(maxsize=4096)
-def standard_name(title: str) -> str:
+def _standard_name(title: str) -> str:
     """The Trainer's name for a tracker's: ``train/learning_rate`` and ``Learning Rate`` are ``learning_rate``."""
     return re.sub(r"[\s/]+", "_", re.sub("^(train|trainer)/", "", title.strip().lower())).lstrip("_")
 
@@ -48,7 +48,7 @@ def standard_name(title: str) -> str:
 def read_log_table(name: str, path: Path, other_metrics: Collection[str] = ()) -> list[RunLog]:
     if path.stat().st_size > MOST_BYTES:
         raise InputError(f"it is larger than the limit of {MOST_BYTES // 10**6} MB; export fewer rows or columns")
-    wanted = {standard_name(metric): metric for metric in other_metrics}
+    wanted = {_standard_name(metric): metric for metric in other_metrics}
     # Bytes that are not UTF-8 can only be in names and notes, and no number depends on those.
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         try:
@@ -113,10 +113,10 @@ def _cells(rows: Iterator[list[str]], header: _Header, wanted: Collection[str]) 
     columns = {}
     for index, title in enumerate(header.titles):
         run, _, quantity = title.rpartition(" - ")
-        if is_read(standard_name(quantity)) and not quantity.endswith(("__MIN", "__MAX")):
-            if (run, standard_name(quantity)) in columns:
+        if is_read(_standard_name(quantity)) and not quantity.endswith(("__MIN", "__MAX")):
+            if (run, _standard_name(quantity)) in columns:
                 raise InputError(f"there are two columns for {title.strip()}")
-            columns[run, standard_name(quantity)] = index
+            columns[run, _standard_name(quantity)] = index
 
     for row in rows:
         if any(row[len(header.titles) :]):
@@ -128,7 +128,7 @@ def _cells(rows: Iterator[list[str]], header: _Header, wanted: Collection[str]) 
         if key_column is None or value_column is None:
             for (run, quantity), index in columns.items():
                 yield run or row_run, quantity, step, row[index]
-        elif is_read(quantity := standard_name(row[key_column])):
+        elif is_read(quantity := _standard_name(row[key_column])):
             yield row_run, quantity, step, row[value_column]
 
 

@@ -65,7 +65,7 @@ def test_a_peak_that_diverged_never_wins(sweep, capsys):
 def test_names_stay_text_in_the_picture(sweep):
     name = Path(sweep.pop()).rename("$x$<b>.csv")
     main(["forecast", *sweep, str(name), "--max_steps=3000", "-o", "a.svg"])
-    assert "as in $x$&lt;b&gt;.csv" in Path("a.svg").read_text()
+    assert ">as in $x$&lt;b&gt;.csv</text>" in Path("a.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -161,11 +161,13 @@ def test_a_copy_of_a_run_is_no_further_evidence(sweep, tmp_path, caplog):
     assert "checkpoint.csv is left out, since" in caplog.text
 
 
-def test_runs_that_disagree_with_each_other_widen_the_range(fit, sweep, tmp_path):
+def test_runs_that_disagree_with_each_other_widen_the_range(fit, sweep, tmp_path, caplog):
     rates = wsd_rates(3e-3, 1000)
     confused = forecast([*sweep, write_table(tmp_path / "odd.csv", rates, true_loss(rates) + 0.05)])
     assert max(test.mean_error for test in confused.backtests) > 0.04
     assert final_width(confused) > 4 * final_width(fit)
+    confused.recommend(3000)
+    assert "the ranking is uncertain" in caplog.text
 
 
 def test_more_epochs_than_the_runs_made_widen_the_range_upwards(tmp_path, caplog):
@@ -193,6 +195,7 @@ def test_a_diverged_run_is_left_out_and_bounds_the_peak(sweep, tmp_path, caplog,
         (wsd_rates(1e-3, 1000, 1e-9)[:900], lambda loss: loss, 20, "cannot tell what a decay gains.*wsd"),
         (wsd_rates(1e-3, 1000), lambda loss: loss + np.linspace(0, 0.6, 1000) ** 2, 20, "rises from .* overfits"),
         (wsd_rates(1e-3, 1000), lambda loss: np.full(1000, 2.0), 20, "does not fall"),
+        (wsd_rates(1e-3, 1000), lambda loss: np.random.default_rng(0).normal(2, 0.1, 1000), 5, "does not fall"),
         (wsd_rates(1e-3, 1000), lambda loss: loss * np.nan, 20, "diverged.*No run is left"),
     ],
 )

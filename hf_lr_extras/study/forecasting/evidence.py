@@ -62,7 +62,7 @@ def gather_evidence(runs: Sequence[RunLog], metric: str | None) -> Evidence:
             f"{_FEWEST_POINTS_OF_A_RUN} in a run. Make runs that log ten or more, with eval_steps or logging_steps"
         )
     units = Units.of(curves)
-    if units.fall <= 5 * np.mean([curve.loss.noise() for curve in curves]):
+    if units.fall <= 0 or not any(_falls_clearly(curve.loss) for curve in curves):
         raise InputError(
             f"{metric} does not fall by clearly more than its noise, so there is nothing to forecast from. "
             "Make longer runs, or evaluate on more data"
@@ -79,7 +79,7 @@ def gather_evidence(runs: Sequence[RunLog], metric: str | None) -> Evidence:
 def _peak_of_diverged(run: RunLog) -> float:
     try:
         return float(f"{rates_of_run(run).max():.12g}")
-    except InputError:  # It may have been stopped before it had logged two rates.
+    except InputError:  # The run may have been stopped before it had logged two rates.
         return max(run.finite("learning_rate").values.max(initial=0), run.settings.get("learning_rate", 0)) or math.inf
 
 
@@ -97,7 +97,7 @@ def _check_comparable(runs: Sequence[RunLog]) -> None:
         for what, value in (recorded | {key: run.settings[key] for key in sorted(of_model)}).items():
             facts.setdefault(what, {})[run.name] = value
     for what, values in facts.items():
-        if difference := _first_difference(values, tolerance=0.05 if what.endswith(")") else 0):
+        if difference := _first_difference(values, tolerance=0.05):
             raise InputError(
                 f"the runs must share model, data and batch, but differ in {what}: {difference}. "
                 "Leave one out, or repeat it with the other's settings"
@@ -133,6 +133,11 @@ def _points_to_fit(run: RunLog, metric: str) -> Series:
 def _starts_with(whole: Series, part: Series) -> bool:
     """Whether ``part`` repeats the beginning of ``whole``, as a checkpoint's logs repeat its run's."""
     return all(np.array_equal(ours[: len(theirs)], theirs) for ours, theirs in zip(whole, part, strict=True))
+
+
+def _falls_clearly(loss: Series) -> bool:
+    levels = loss.smoothed()
+    return levels[0] - levels[-1] > 5 * loss.noise() / math.sqrt(len(loss.steps) / len(levels))
 
 
 def _has_decay(curve: LossCurve) -> bool:

@@ -38,7 +38,7 @@ class Predictor:
         loss = self.law.loss(stretches)
         reach = self.widening * _DEVIATIONS_FOR_90_PERCENT
         deviation = np.hypot(self.law.deviation(stretches), self._beyond_the_runs(stretches, loss))
-        # The power law is infinite before the first update, and knows nothing of a loss that cannot be negative.
+        # The power law is far too high for the first updates, and knows nothing of a loss that cannot be negative.
         bottom = 0.0 if losses.min() >= 0 else -np.inf
         loss = np.clip(loss, bottom, losses.max() + self.evidence.units.fall)
         low = np.maximum(loss - reach * deviation, bottom)
