@@ -9,6 +9,7 @@ _COMMANDS = {
     "preview": "draw a learning-rate schedule from training flags, a config file or a checkpoint",
     "pretrain": "pretrain, continue or evaluate an ESM-2 protein model",
     "compare": "compare the settings, results and curves of runs",
+    "forecast": "forecast the loss of any schedule from short runs, and recommend the best",
     "average": "average the weights of checkpoints",
     "score": "score the mutations of a protein",
     "embed": "write a vector for each protein",
@@ -17,7 +18,8 @@ _COMMANDS = {
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
-        print(parser.prog, import_module("importlib.metadata").version(parser.prog))  # A slow import, so only here.
+        # importlib.metadata is slow to import, so only --version imports it.
+        print(parser.prog, import_module("importlib.metadata").version(parser.prog))
         parser.exit()
 
 
