@@ -17,6 +17,7 @@ from hf_lr_extras.cli.curves import drawing, read_saved_flags
 from hf_lr_extras.optim.registry import OPTIMIZERS
 from hf_lr_extras.schedules import SCHEDULES
 from tests.helpers import ROOT, examples, read_json, tiny_model, write_fasta
+from tests.study.quadratic import write_folder
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FEWER_STEPS = {"500": "2", "1000": "4", "1500": "6", "2000": "8"}
@@ -42,6 +43,8 @@ def files(tmp_path, monkeypatch):
     Path("proteins.fasta.gz").write_bytes(gzip.compress(Path("test.fasta").read_bytes()))
     Path("clusters.tsv").write_text("".join(f"p{index // 2 * 2}\tp{index}\n" for index in range(12)))
     write_fasta(Path("family.fasta"), 12, seed=1)
+    for peak in ("5e-4", "1e-3", "2e-3"):  # A run of a few steps gives no forecast.
+        write_folder(Path(f"short-{peak}"), float(peak))
     Path("wild_type.fasta").write_text(">wild\nMKTAYIAKQRQISFVKSHFSRQ\n")
     Path("assay.csv").write_text(*blocks(ROOT / "docs/scoring.md", "csv"))
     with mock.patch.dict(SCHEDULES), mock.patch.dict(OPTIMIZERS):
@@ -63,6 +66,8 @@ def test_python_examples_train_the_model(page, monkeypatch):
         exec(block, vars(module))
     if page.name == "data.md":
         assert module.longest == max(map(len, write_fasta(Path("test.fasta"), 12)))
+    elif page.name == "forecasting.md":
+        assert module.args.max_steps == len(module.curve.loss) == 5000
     elif page.name == "scoring.md":
         assert module.scores.shape == (3,) and module.vectors.shape == (12, 320)
     else:

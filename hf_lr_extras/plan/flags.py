@@ -3,17 +3,28 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PlainValidator
 
 from hf_lr_extras.optim.settings import Beta
 from hf_lr_extras.schedules import Schedule, make_schedule
 from hf_lr_extras.schedules.lengths import parse_length
 from hf_lr_extras.schedules.shapes import DECAY_SHAPES
-from hf_lr_extras.settings import InputError, NonNegative, Number, Settings, Whole, converted, parse_mapping, unknown
+from hf_lr_extras.settings import (
+    InputError,
+    NonNegative,
+    Number,
+    Settings,
+    Whole,
+    converted,
+    number,
+    parse_mapping,
+    unknown,
+)
 
 STOCK_DEFAULTS = {
     "learning_rate": 5e-5,
@@ -53,8 +64,15 @@ def _known_shape(name: str) -> str:
     return name
 
 
+def _ema_decay(value: Any) -> float | str:
+    with suppress(InputError):
+        if value == "auto" or 0 <= (value := float(number(value))) < 1:
+            return value
+    raise InputError(f'{value!r} should be "auto", a decay below 1 such as 0.999, or 0 for no average')
+
+
 class Flags(Settings):
-    """Every flag that bears on the rate."""
+    """The flags of the optimizer, the schedule, the length and the weight average."""
 
     learning_rate: NonNegative
     lr_scheduler_type: str
@@ -68,6 +86,7 @@ class Flags(Settings):
     num_train_epochs: NonNegative | None = None
     cooldown: Any = None
     cooldown_shape: Annotated[str, AfterValidator(_known_shape)] = "linear"
+    ema_decay: Annotated[float | str, PlainValidator(_ema_decay)] = 0.0
     lr_scheduler_kwargs: Any = None
     optim_args: Any = None
     optimizer_config: Any = None

@@ -13,12 +13,12 @@ from hf_lr_extras.settings import InputError
 from hf_lr_extras.study.divergence import with_divergence
 from hf_lr_extras.study.log_tables import read_log_table
 from hf_lr_extras.study.run_log import RunLog, Series
-from hf_lr_extras.study.saved_arguments import read_saved_arguments
 from hf_lr_extras.trainer.checkpoints import store
+from hf_lr_extras.trainer.checkpoints.saved_arguments import read_saved_arguments
 
 _NOT_SETTINGS = {
     *("output_dir", "logging_dir", "run_name", "hub_token", "hub_model_id", "local_rank", "distributed_state"),
-    *("written_flags", "flags_not_given", "filled_flags", "transformers_version", "fsdp_plugin_args"),
+    *("written_flags", "flags_not_given", "run_defaults", "transformers_version", "fsdp_plugin_args"),
 }
 
 
@@ -76,7 +76,7 @@ def _read_folder(name: str, folder: Path) -> RunLog:
     arguments: dict[str, Any] = {}
     config: dict[str, Any] = {}
     for each in sorted(states, key=lambda each: each == furthest):  # The furthest is read last, so that it prevails.
-        arguments |= read_saved_arguments(each / "training_args.bin")
+        arguments |= read_saved_arguments(each)
         config |= read_json(each / "config.json")
 
     logged: dict[str, dict[int, float]] = defaultdict(dict)

@@ -71,6 +71,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     tokens_per_step: int | None = flag("Tokens in one update over all devices; it allows lengths in tokens.")
     cooldown: float | str | None = flag("With a checkpoint: go from its rate down to 0 over this length, and end.")
     cooldown_shape: str | None = flag(f"One of {', '.join(DECAY_SHAPES)}. Default: linear.")
+    ema_decay: float | str | None = flag('Evaluate and save a running average of the weights: a decay, or "auto".')
     # As a field, it survives to_dict() and dataclasses.replace().
     written_flags: dict | str | None = flag(argparse.SUPPRESS)
 

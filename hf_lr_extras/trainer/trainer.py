@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from transformers import Trainer as StockTrainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import has_length
 
@@ -50,7 +51,7 @@ class TrainerMixin(Hooks):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+        if StockTrainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"{cls.__name__} must list TrainerMixin before its other bases")
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -259,12 +260,10 @@ class TrainerMixin(Hooks):
 
 def _overridden(trainer: Any, method: str) -> bool:
     """Whether anything but the stock Trainer defines the method."""
-    return any(
-        method in vars(owner) for owner in (trainer, *type(trainer).__mro__) if owner is not transformers.Trainer
-    )
+    return any(method in vars(owner) for owner in (trainer, *type(trainer).__mro__) if owner is not StockTrainer)
 
 
-class Trainer(TrainerMixin, transformers.Trainer):
+class Trainer(TrainerMixin, StockTrainer):
     """``transformers.Trainer`` with our schedules and optimizers."""
 
 

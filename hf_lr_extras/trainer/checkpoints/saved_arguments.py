@@ -1,4 +1,4 @@
-"""Reading a ``training_args.bin`` without torch, and without running any code that its pickle names."""
+"""Reading ``training_args.bin`` as plain values, without torch and without running the pickle's code."""
 
 import json
 import pickle
@@ -11,8 +11,8 @@ from hf_lr_extras.settings import InputError
 FILE = "training_args.bin"
 
 
-class _Inert:
-    """Stands in for every class and function that a pickle names."""
+class _InertObject:
+    """Stands in for every class and function that a pickle names, and keeps the object's attributes as ``state``."""
 
     def __new__(cls, *args: Any, **_: Any) -> Any:
         # An enum is pickled as its class called with its value, or as getattr of its class and its name.
@@ -27,20 +27,20 @@ class _Inert:
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _Inert
+        return _InertObject
 
     def persistent_load(self, saved: Any) -> None:
         return None
 
 
 def read_saved_arguments(folder: Path) -> dict[str, Any]:
-    """Every attribute of the saved arguments as plain values; empty if the folder has none."""
-    if not (folder / FILE).exists():
+    """The attributes of the arguments that are saved in a folder; none if it has no such file."""
+    if not (file := folder / FILE).exists():
         return {}
     try:
-        with zipfile.ZipFile(folder / FILE) as archive:
-            pickled = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+        with zipfile.ZipFile(file) as archive:
+            [pickled] = [name for name in archive.namelist() if name.endswith("data.pkl")]
             fields = _InertUnpickler(archive.open(pickled)).load().state
-    except (OSError, pickle.UnpicklingError, zipfile.BadZipFile, AttributeError, TypeError, StopIteration) as error:
-        raise InputError(f"cannot read {folder / FILE}: {error}") from None
-    return json.loads(json.dumps(fields, default=lambda inert: getattr(inert, "state", None), skipkeys=True))
+        return dict(json.loads(json.dumps(fields, default=lambda each: getattr(each, "state", None), skipkeys=True)))
+    except (ValueError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile, AttributeError, TypeError) as error:
+        raise InputError(f"{file} is damaged, or holds no training arguments ({error})") from None
