@@ -29,7 +29,7 @@ _SECTIONS = {
     ),
     "optimizer and schedule": (
         *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "optim_args"),
-        *("weight_decay", "mlm_probability", "cooldown", "cooldown_shape", "plugin"),
+        *("weight_decay", "mlm_probability", "cooldown", "cooldown_shape", "ema_decay", "plugin"),
     ),
     "memory and speed": ("tokens_per_batch", "bf16", "torch_compile", "gradient_checkpointing"),
     "an assay to follow": ("wild_type", "mutations", "mutation_column", "score_column", "offset"),

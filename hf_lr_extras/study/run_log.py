@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 TOKENS = "num_input_tokens_seen"
-_NOT_RESULTS = ("runtime", "per_second", "_samples", "_targets", "_time", "_num_tokens")
+AVERAGED = "eval_ema_"
+"""Begins the name of every result of a weight average."""
+_NOT_RESULTS = ("runtime", "per_second", "_samples", "_targets", "_time", "_num_tokens", "_ema_updates")
 
 
 class Series(NamedTuple):

@@ -3,16 +3,19 @@
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hf_lr_extras.files import read_json
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.study.divergence import with_divergence
 from hf_lr_extras.study.log_tables import read_log_table
-from hf_lr_extras.study.run_log import RunLog, Series
+from hf_lr_extras.study.run_log import AVERAGED, RunLog, Series
 from hf_lr_extras.trainer.checkpoints import store
 from hf_lr_extras.trainer.checkpoints.saved_arguments import read_saved_arguments
 
@@ -61,7 +64,20 @@ def _read_source(name: str, other_metrics: Collection[str]) -> list[RunLog]:
         raise InputError(f"cannot read the run in {name}: {error}") from None
     if not (runs := [run for run in runs if run.metrics() or run.series.keys() & set(other_metrics)]):
         raise _NoLogsError(f"{name} has no loss in its logs; log more often, with logging_steps or eval_steps")
-    return list(map(with_divergence, runs))
+    return [_with_averages_apart(with_divergence(run)) for run in runs]
+
+
+def _with_averages_apart(run: RunLog) -> RunLog:
+    """Rename the results of evaluating a weight average, from ``eval_loss`` to ``eval_ema_loss`` and so on."""
+    series, averaged_steps = {}, run.finite("eval_ema_updates").steps
+    for name, values in run.series.items():
+        is_result = name.startswith("eval_") and not name.startswith(AVERAGED)
+        of_average = np.isin(values.steps, averaged_steps) & is_result
+        if of_average.any():
+            series[name.replace("eval_", AVERAGED, 1)] = values.where(of_average)
+        if not (len(of_average) and of_average.all()):
+            series[name] = values.where(~of_average)
+    return replace(run, series=series)
 
 
 def _read_folder(name: str, folder: Path) -> RunLog:

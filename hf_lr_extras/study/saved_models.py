@@ -28,7 +28,15 @@ _MODEL_FILES = (
     *("modules.json", "sentence_*config.json", "config_sentence_transformers.json"),
 )
 _MAY_HOLD_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.pkl", "*.ckpt")
-_TRAINING_STATE = ("training_args.bin", "optimizer*", "scheduler.pt", "scaler.pt", "*rng_*", "data_state_*")
+_TRAINING_STATE = (
+    "training_args.bin",
+    "optimizer*",
+    "scheduler.pt",
+    "scaler.pt",
+    "*rng_*",
+    "data_state_*",
+    "raw_weights.pt",
+)
 _COPIES_OF_THE_WEIGHTS = ("pytorch_model*", "model*.safetensors")
 
 

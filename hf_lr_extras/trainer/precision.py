@@ -1,13 +1,16 @@
-"""Keeping the small updates of 16-bit weights wherever the Trainer evaluates, saves or hands over a model."""
+"""The weights that the Trainer evaluates, saves and hands over: the average, or 16-bit ones rounded without bias."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from hf_lr_extras.log import logger
 from hf_lr_extras.optim.adapting import has_16_bit_weights
 from hf_lr_extras.optim.base import KernelOptimizer
 from hf_lr_extras.scheduler import unwrap
+from hf_lr_extras.trainer.checkpoints.generators import Generators
 from hf_lr_extras.trainer.sharding import free_gathered_weights
 
 
@@ -36,15 +39,33 @@ def _optimizer_with_remainders(trainer: Any) -> KernelOptimizer | None:
 
 @contextmanager
 def unbiased_weights(trainer: Any) -> Iterator[None]:
-    if (optimizer := _optimizer_with_remainders(trainer)) is None:
+    if trainer.averaging.has_average:
+        with trainer.averaging.showing(average_in_model=True):
+            yield
+    elif optimizer := _optimizer_with_remainders(trainer):
+        with optimizer.unbiased_weights():
+            yield
+            free_gathered_weights(trainer.model)
+    else:
         yield
-        return
-    with optimizer.unbiased_weights():
+
+
+@contextmanager
+def evaluating(trainer: Any) -> Iterator[None]:
+    """With 16-bit weights, an evaluation leaves no trace in training, not even in the random generators.
+
+    Otherwise it draws from them as it does in the stock Trainer, whose runs ours then equal.
+    """
+    leaves_no_trace = trainer.is_in_train and _optimizer_with_remainders(trainer) and lacks_fp32_copy(trainer)
+    generators, device = Generators(), trainer.args.device
+    states = generators.states() if leaves_no_trace else {}
+    with unbiased_weights(trainer), torch.random.fork_rng([device] if device.type == "cuda" else [], bool(states)):
         yield
-        free_gathered_weights(trainer.model)
+    generators.restore(states)
 
 
 def restore_after_loading(trainer: Any) -> None:
+    trainer.averaging.load()
     if optimizer := _optimizer_with_remainders(trainer):
         optimizer.restore_nearest_weights()
 
@@ -52,3 +73,4 @@ def restore_after_loading(trainer: Any) -> None:
 def finish(trainer: Any) -> None:
     if optimizer := _optimizer_with_remainders(trainer):
         optimizer.finish()
+    trainer.averaging.finish()

@@ -1,10 +1,11 @@
 """The Trainer that builds our optimizers and schedules from the flags."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from hf_lr_extras.trainer import building, deepspeed_launch, engines, launch, pl
 from hf_lr_extras.trainer.accumulation.shares import MicroBatches
 from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
 from hf_lr_extras.trainer.arguments import ArgumentsMixin, record_of
+from hf_lr_extras.trainer.averaging import Averaging
 from hf_lr_extras.trainer.checkpoints import choice, optimizer_state
 from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 from hf_lr_extras.trainer.checkpoints.replay import Replay, can_replay
@@ -54,6 +56,10 @@ class TrainerMixin(Hooks):
         if StockTrainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"{cls.__name__} must list TrainerMixin before its other bases")
 
+    @cached_property
+    def averaging(self) -> Averaging:
+        return Averaging(self)
+
     def create_accelerator_and_postprocess(self) -> None:
         self.args._has_our_trainer = True
         super().create_accelerator_and_postprocess()
@@ -79,24 +85,29 @@ class TrainerMixin(Hooks):
         """Carry out ``self.plan``, from a checkpoint that has been checked or from the beginning."""
         self.guard, self.saver = StepGuard(self), Saver(self, self.seconds_between_saves)
         self.loss_weighting = LossWeighting(self, start.manifest.get("loss_weighting") if start else None)
-        self.group_settings = None
+        self.group_settings, self.averaging = None, Averaging(self)
         if start is not None:
             logger.info("Resuming from %s.", start.folder)
             self.saver.resume(start)
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
+        self.add_callback(self.averaging)
         try:
             with self.saver.listening(), overriding(self, start=start, _is_running=True, _micro_batches=MicroBatches()):
                 return super().train(start and str(start.folder), *args, **kwargs)
         finally:
+            self.remove_callback(self.averaging)
             if self.replay is not None:
                 self.replay.feed.close()
             self.replay = None
 
     # Checkpoints.
 
-    def saving(self, folder: Path) -> AbstractContextManager[None]:
-        return self.saver.saving(folder)
+    @contextmanager
+    def saving(self, folder: Path) -> Iterator[None]:
+        with self.saver.saving(folder):
+            yield
+            self.averaging.save(folder)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         with precision.unbiased_weights(self), nullcontext() if self.saver.is_saving else sharding.gathering(self):
@@ -110,6 +121,10 @@ class TrainerMixin(Hooks):
 
     def is_healthy(self) -> bool:
         """Whether the model is worth going on from. Every process calls this at each save, and all must agree."""
+        with self.averaging.showing(average_in_model=False):
+            return self.weights_work()
+
+    def weights_work(self) -> bool:
         return self.guard.weights_work(self.model)
 
     def advice_after_divergence(self) -> str:
@@ -121,6 +136,7 @@ class TrainerMixin(Hooks):
         if hasattr(optimizer := unwrap(self.optimizer), "hidden_names"):
             entries["hidden_matrices"] = optimizer.hidden_names() or []
         return entries | {
+            **self.averaging.manifest_entries(),
             "position": getattr(self.lr_scheduler, "last_epoch", None),
             "data": self.replay.position() if self.replay else {},
             "loss_weighting": self.loss_weighting.state(),
@@ -150,6 +166,7 @@ class TrainerMixin(Hooks):
         """The size of the data is first known here, and so is the length of the run."""
         self.follow(self._going_on(self.plan.noting(steps_per_epoch=self.steps_per_epoch(dataloader))))
         engines.check_engine(self.plan, self.accelerator.state)
+        self.averaging.check()
         skips_for_itself = _overridden(self, "get_resumed_dataloader")
         self.replay = Replay(dataloader, args) if can_replay(dataloader) and not skips_for_itself else None
         return super().set_initial_training_values(args, dataloader)
@@ -182,7 +199,7 @@ class TrainerMixin(Hooks):
     def _drop_outdated_optimizer(self) -> None:
         """Other flags need a new optimizer. Other trainable weights need a new DDP wrapper too."""
         trainable = [] if self.is_fsdp_enabled else [id(p) for p in self.model.parameters() if p.requires_grad]
-        flags = self.plan.flags.model_dump(exclude={"max_steps", "num_train_epochs", "warmup_steps"})
+        flags = self.plan.flags.model_dump(exclude={"ema_decay", "max_steps", "num_train_epochs", "warmup_steps"})
         inputs = trainable, self.plan.optimizer, flags
         if self._optimizer_inputs not in (None, inputs):
             self.model_wrapped = self.model_wrapped if self._optimizer_inputs[0] == trainable else self.model
@@ -245,16 +262,18 @@ class TrainerMixin(Hooks):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "learning_rate" in logs:
             logs.update(self.group_rates)
+        if any(key.startswith("eval_") for key in logs):
+            logs.update(self.averaging.log_entries())
         super().log(logs, *args, **kwargs)
 
     # Evaluation.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with precision.unbiased_weights(self):
+        with precision.evaluating(self):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with precision.unbiased_weights(self):
+        with precision.evaluating(self):
             return super().predict(*args, **kwargs)
 
 

@@ -217,3 +217,12 @@ def test_no_input_is_overwritten_and_a_damaged_final_model_is_refused(run, tmp_p
     (out / "model.safetensors").write_bytes(content)
     with pytest.raises(SystemExit, match="does not match checksums"):
         run("other", model_name_or_path=out)
+
+
+def test_the_average_is_the_final_model_and_continues_exactly(run):
+    whole = run("whole", ema_decay=0.9, save_steps=4, eval_steps=4)
+    pretrain(output_dir=(stopped := stopped_at(whole, 4)))
+    assert_same(stopped, whole), assert_same(whole / "checkpoint-8", whole)
+    raw, plain = torch.load(whole / "checkpoint-8/raw_weights.pt"), saved_weights(run("plain"))
+    torch.testing.assert_close(raw, {name: plain[name] for name in raw}, rtol=0, atol=0)
+    assert read_json(whole, "eval_results.json")["eval_ema_updates"] == 8

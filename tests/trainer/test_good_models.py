@@ -52,8 +52,8 @@ def test_evaluating_saving_and_resuming_change_no_step(tmp_path, optim, dtype):
         trainer.train(checkpoint)
         return trainer.model
 
-    unseen, seen = run(), run(eval_strategy="steps", eval_steps=10, save_strategy="steps", save_steps=1)
-    assert same_weights(unseen, seen) and same_weights(seen, run(str(tmp_path / "checkpoint-3")))
+    unseen, seen = run(), run(eval_strategy="steps", eval_steps=2, save_strategy="steps", save_steps=1)
+    assert same_weights(unseen, seen) and same_weights(seen, run(str(tmp_path / "checkpoint-4")))
     assert same_weights(seen, type(seen).from_pretrained(tmp_path / "checkpoint-10"))
 
 

@@ -141,8 +141,8 @@ class EsmTrainer(TokenBudgetTrainer):
         loss, targets = self.accelerator.reduce(torch.stack([loss, batch.labels.ne(IGNORED).sum()]), "sum")
         return (loss / targets.clamp(min=1)).item()
 
-    def is_healthy(self) -> bool:
-        return super().is_healthy() and self.current_loss() <= diverged_loss(self.model.config)
+    def weights_work(self) -> bool:
+        return super().weights_work() and self.current_loss() <= diverged_loss(self.model.config)
 
     def check_not_diverged(self) -> None:
         if not (loss := self.current_loss()) <= diverged_loss(self.model.config):
@@ -227,6 +227,7 @@ class EsmTrainer(TokenBudgetTrainer):
         if len(tallies) > 1:
             for name, tally in tallies.items():
                 metrics |= tally.metrics(alphabet, f"eval_{name}")
+        metrics |= self.averaging.log_entries()
         self.evaluations = {self.state.global_step: metrics}
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

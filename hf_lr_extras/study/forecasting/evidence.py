@@ -9,7 +9,7 @@ import numpy as np
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.study.forecasting.fitting import SKIPPED_SHARE, LossCurve, Units
 from hf_lr_extras.study.forecasting.rates import rates_of_run
-from hf_lr_extras.study.run_log import RunLog, Series
+from hf_lr_extras.study.run_log import AVERAGED, RunLog, Series
 
 MOST_RUNS = 100
 _FEWEST_POINTS, _FEWEST_POINTS_OF_A_RUN, _MOST_POINTS_OF_A_RUN = 8, 3, 200
@@ -36,7 +36,11 @@ def gather_evidence(runs: Sequence[RunLog], metric: str | None) -> Evidence:
     notes = [f"{run.name} is left out, since it diverged: {run.divergence}." for run in diverged]
     if not healthy:
         raise InputError(" ".join([*notes, "No run is left. Make one at a third of the lowest peak rate."]))
-    metric = metric or ("eval_loss" if all(len(run.finite("eval_loss").steps) for run in healthy) else "loss")
+    # A run with a weight average has a raw eval_loss at most at its start.
+    is_evaluated = all(run.finite("eval_loss").steps.any() and f"{AVERAGED}loss" not in run.series for run in healthy)
+    metric = metric or ("eval_loss" if is_evaluated else "loss")
+    if metric.startswith(AVERAGED):
+        raise InputError(f"{metric} is of a weight average, but the forecast's law is for raw weights; take loss")
     _check_comparable(healthy)
     for name in _OPTIMIZER_SETTINGS:
         if difference := _first_difference({run.name: run.settings.get(name) for run in healthy}):

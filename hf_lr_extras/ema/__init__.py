@@ -1,0 +1,1 @@
+"""A running average of a model's weights, which changes places with them whenever the model is evaluated or saved."""
