@@ -1,14 +1,21 @@
-"""Starting real processes on loopback, and comparing what they save."""
+"""Starting real processes on loopback, and comparing what they save.
+
+As a command within a launch, ``launching.py FOLDER NAME`` calls ``halfway``.
+"""
 
 import os
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
+from tests.distributed.without_gpus import THEN
 from tests.helpers import ROOT, saved_weights
+
+CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def free_port():
@@ -37,13 +44,19 @@ def launch(config, ranks, *command, options=(), port=None, **environment):
         timeout=600,
     )
     assert done.returncode == 0, (
-        "\n".join(line for line in done.stderr.splitlines() if "[rank0]" in line) or done.stderr
+        "\n".join([line for line in done.stderr.splitlines() if "[rank0]" in line][-40:]) or done.stderr
     )
     return done
 
 
 def on_cpu(ranks, *command, **options):
     return launch("cpu_processes" if ranks > 1 else "one_device", ranks, *command, CUDA_VISIBLE_DEVICES="", **options)
+
+
+def in_one_launch(config, ranks, *commands, **options):
+    """Run each command, a list of words for ``without_gpus.py``, on the same processes."""
+    words = [word for command in commands for word in (THEN, *command)]
+    return launch(config, ranks, ROOT / "tests/distributed/without_gpus.py", *words[1:], **CPU, **options)
 
 
 def halfway(source, name):
@@ -57,3 +70,10 @@ def error_in_movement(folder, reference, start):
     keys = saved_weights(start)
     ours, theirs, first = (torch.cat([saved_weights(f)[k].flatten() for k in keys]) for f in (folder, reference, start))
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
+
+
+if __name__ == "__main__":
+    if os.environ.get("RANK", "0") == "0":
+        halfway(Path(sys.argv[1]), sys.argv[2])
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()

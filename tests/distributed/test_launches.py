@@ -1,5 +1,6 @@
 """Every file in ``scripts/accelerate``, unedited and at its own precision, on CPU processes."""
 
+import json
 import signal
 import subprocess
 import time
@@ -13,8 +14,9 @@ import transformers
 from ruamel.yaml import YAML
 
 from hf_lr_extras.cli import main
-from tests.distributed.launching import environment_with, error_in_movement, free_port, halfway, launch
-from tests.helpers import ROOT, pretrain_flags, read_json, saved_weights, write_fasta
+from tests.distributed.fine_tune import fine_tune
+from tests.distributed.launching import CPU, environment_with, error_in_movement, free_port, halfway, in_one_launch
+from tests.helpers import ROOT, assert_same, logged, pretrain_flags, read_json, tiny_model, write_fasta
 
 ENGINES = {
     "one_device": "EsmForMaskedLM",
@@ -25,8 +27,8 @@ ENGINES = {
     "deepspeed_zero3": "DeepSpeedEngine",
     "deepspeed_offload": "DeepSpeedEngine",
 }
-CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-WITHOUT_GPUS = ROOT / "tests/distributed/without_gpus.py"
+FP32 = "ACCELERATE_MIXED_PRECISION=no"
+needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
 
 
 @pytest.fixture
@@ -37,17 +39,35 @@ def flags(tmp_path):
     return lambda output, **own: pretrain_flags(tmp_path / "proteins.fasta", tmp_path / output, **shared | own)
 
 
-def pretrain_under(config, flags, **options):
-    ranks = 1 if config == "one_device" else 2
-    words = [word for word in flags if not word.startswith("--use_cpu")] + ["--ddp_backend=gloo"] * (ranks > 1)
-    return launch(config, ranks, WITHOUT_GPUS, "hf_lr_extras.esm", *words, **CPU, **options)
+def pretraining(flags, ranks=2):
+    words = [word for word in flags if not word.startswith("--use_cpu")]
+    return ["hf_lr_extras.esm", *words, *["--ddp_backend=gloo"] * (ranks > 1)]
+
+
+def fine_tuning(folder, **flags):
+    return ["tests.distributed.fine_tune", folder, json.dumps(flags)]
+
+
+def pretraining_and_resuming(tmp_path, flags, name, *variables, **own):
+    """Commands that train into ``name``, and again from its step 4 into ``name`` with the ending ``_resumed``."""
+    return [
+        [*variables, *pretraining(flags(name, **own))],
+        ["tests.distributed.launching", tmp_path / name, f"{name}_resumed"],
+        [*variables, *pretraining(flags(f"{name}_resumed", **own))],
+    ]
+
+
+def fine_tuning_and_resuming(folder, *variables, **flags):
+    flags |= {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "max_steps": 5}
+    resumed = fine_tuning(f"{folder}_resumed", **flags, resume_from_checkpoint=f"{folder}/checkpoint-2")
+    return [[*variables, *fine_tuning(folder, **flags)], [*variables, *resumed]]
 
 
 def assert_equals_one_process(tmp_path, flags, name, bf16, **own):
     main(["pretrain", *flags("start", learning_rate=0)])
-    main(["pretrain", *flags("one", bf16=bf16, **own)])
-    assert error_in_movement(tmp_path / name, tmp_path / "one", tmp_path / "start") < (0.05 if bf16 else 1e-4)
-    histories = (read_json(tmp_path, each, "trainer_state.json")["log_history"] for each in (name, "one"))
+    main(["pretrain", *flags(f"{name}_alone", bf16=bf16, **own)])
+    assert error_in_movement(tmp_path / name, tmp_path / f"{name}_alone", tmp_path / "start") < (0.05 if bf16 else 1e-4)
+    histories = (read_json(tmp_path, each, "trainer_state.json")["log_history"] for each in (name, f"{name}_alone"))
     logs = [[entry for entry in history if "loss" in entry][:8] for history in histories]
     for key, relative in (("learning_rate", 0), ("grad_norm", 0.03 if bf16 else 1e-4)):
         assert [entry[key] for entry in logs[0]] == pytest.approx([entry[key] for entry in logs[1]], rel=relative)
@@ -55,12 +75,18 @@ def assert_equals_one_process(tmp_path, flags, name, bf16, **own):
     assert model.dtype == torch.float32 and not any(report.values())
 
 
-def assert_resumes_exactly(tmp_path, config, resumed_flags):
-    halfway(tmp_path / "launched", "resumed")
-    assert "Resuming from" in pretrain_under(config, resumed_flags).stderr
-    torch.testing.assert_close(
-        saved_weights(tmp_path / "resumed"), saved_weights(tmp_path / "launched"), rtol=0, atol=0
-    )
+def assert_resumed_exactly(done, *folders):
+    assert done.stderr.count("Resuming from") == len(folders)
+    for folder in folders:
+        assert_same(f"{folder}_resumed", folder)
+
+
+def assert_skipped_its_bad_step_and_saved_a_whole_model(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()) and all(p.isfinite().all() for p in model.parameters())
+    rates, losses = logged(folder, "learning_rate"), logged(folder, "loss")
+    assert rates[1] == pytest.approx(0.04) and rates[1] > rates[2] == rates[3] > rates[4]
+    assert losses[4] < losses[1]
 
 
 def test_every_file_is_tested():
@@ -70,56 +96,98 @@ def test_every_file_is_tested():
     }
 
 
-@pytest.mark.parametrize("config", ENGINES)
+@pytest.mark.parametrize("config", [pytest.param(c, marks=needs_deepspeed if "deep" in c else ()) for c in ENGINES])
 def test_it_trains_as_one_process_does_and_resumes_exactly(tmp_path, flags, config):
-    if "deepspeed" in config and not find_spec("deepspeed"):
-        pytest.skip("needs the deepspeed extra")
+    """A user's own script runs in the same launch. Under FSDP2 and ZeRO-3, the resume is in new processes."""
+    ranks, launched = 1 if config == "one_device" else 2, tmp_path / "launched"
     precision = YAML().load(ROOT / f"scripts/accelerate/{config}.yaml").get("mixed_precision", "no")
-    pretrain_under(config, flags("launched"))
-    results = read_json(tmp_path, "launched/train_results.json")
-    assert (results["engine"], results["world_size"]) == (ENGINES[config], 1 if config == "one_device" else 2)
-    assert f'"precision": "{precision}"' in (tmp_path / "launched/README.md").read_text()
+    first, again = (pretraining(flags(name), ranks) for name in ("launched", "launched_resumed"))
+    if config in ("fsdp2", "deepspeed_zero3"):
+        in_one_launch(config, ranks, fine_tuning(tmp_path / "tuned"), first)
+        halfway(launched, "launched_resumed")
+        done = in_one_launch(config, ranks, again)
+    else:
+        copy = ["tests.distributed.launching", launched, "launched_resumed"]
+        done = in_one_launch(config, ranks, fine_tuning(tmp_path / "tuned"), first, copy, again)
+    results = read_json(launched, "train_results.json")
+    assert (results["engine"], results["world_size"]) == (ENGINES[config], ranks)
+    assert f'"precision": "{precision}"' in (launched / "README.md").read_text()
     assert_equals_one_process(tmp_path, flags, "launched", bf16=precision == "bf16")
-    assert_resumes_exactly(tmp_path, config, flags("resumed"))
+    assert_resumed_exactly(done, launched)
+    assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / "tuned")
 
 
-def test_8_bit_state_under_fsdp2_resumes_exactly(tmp_path, flags):
-    main(["pretrain", *flags("released", max_steps=1)])
-    own = {"optim": "radam_8bit", "model_name_or_path": tmp_path / "released"}
-    pretrain_under("fsdp2", flags("launched", **own))
-    metadata = torch.distributed.checkpoint.FileSystemReader(
-        tmp_path / "launched/checkpoint-4/optimizer_0"
-    ).read_metadata()
-    moments = [saved for key, saved in metadata.state_dict_metadata.items() if key.endswith("weight.exp_avg")]
-    assert {saved.properties.dtype for saved in moments if len(saved.size) == 2} == {torch.int8}
-    assert_resumes_exactly(tmp_path, "fsdp2", flags("resumed", **own))
+def test_fsdp2_with_8_bit_state_offloading_and_bf16_weights_resumes_exactly(tmp_path, flags):
+    main(["pretrain", *flags("released", learning_rate=0, max_steps=1)])
+    eight_bits = {"optim": "radam_8bit", "model_name_or_path": tmp_path / "released"}
+    done = in_one_launch(
+        *("fsdp2", 2),
+        *pretraining_and_resuming(tmp_path, flags, "eight", **eight_bits),
+        *pretraining_and_resuming(tmp_path, flags, "offloaded", "FSDP_OFFLOAD_PARAMS=true"),
+        *fine_tuning_and_resuming(tmp_path / "bf16", FP32, dtype="bfloat16", learning_rate=1e-4),
+    )
+    assert_resumed_exactly(done, tmp_path / "eight", tmp_path / "offloaded", tmp_path / "bf16")
+    assert {saved.properties.dtype for saved in saved_state(tmp_path / "eight/checkpoint-4", "exp_avg")} == {torch.int8}
+    assert_equals_one_process(tmp_path, flags, "offloaded", bf16=True)
+    assert saved_state(tmp_path / "bf16/checkpoint-2", "remainder")
+    assert logged(tmp_path / "bf16_resumed", "eval_loss") == logged(tmp_path / "bf16", "eval_loss")
+
+
+def saved_state(checkpoint, name):
+    """The description of each matrix's state of that name."""
+    tensors = torch.distributed.checkpoint.FileSystemReader(checkpoint / "optimizer_0").read_metadata()
+    of_weights = (saved for key, saved in tensors.state_dict_metadata.items() if key.endswith(f"weight.{name}"))
+    return [saved for saved in of_weights if len(saved.size) == 2]
 
 
 def test_radam_goes_on_as_torchs_adamw_under_fsdp2_as_in_one_process(tmp_path, flags):
-    fp32 = {"options": ["--mixed_precision=no"]}
-    pretrain_under("fsdp2", flags("launched", max_steps=6, lr_scheduler_type="constant"), **fp32)
-    main(["pretrain", *flags("one", max_steps=6, lr_scheduler_type="constant")])
+    first = {"max_steps": 6, "lr_scheduler_type": "constant"}
     then = {"optim": "adamw_torch", "lr_scheduler_type": "constant", "adam_epsilon": 1e-4}
-    pretrain_under("fsdp2", flags("launched", **then), **fp32)
+    in_one_launch("fsdp2", 2, *([FP32, *pretraining(flags("launched", **own))] for own in (first, then)))
+    main(["pretrain", *flags("launched_alone", **first)])
     assert_equals_one_process(tmp_path, flags, "launched", bf16=False, **then)
 
 
-@pytest.mark.parametrize("config", ["fsdp2", "deepspeed_zero3"])
-def test_a_users_trainer_skips_a_bad_step_and_saves_a_whole_model(tmp_path, config):
-    if "deepspeed" in config and not find_spec("deepspeed"):
-        pytest.skip("needs the deepspeed extra")
-    launch(config, 2, WITHOUT_GPUS, "tests.distributed.fine_tune", tmp_path, **CPU)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(report.values()) and all(p.isfinite().all() for p in model.parameters())
-    history = read_json(tmp_path, "trainer_state.json")["log_history"]
-    assert [entry["learning_rate"] for entry in history[:4]] == pytest.approx([0.04, 0.03, 0.03, 0.02])
-    assert history[3]["loss"] < history[0]["loss"]
+def test_fsdp1_trains_as_one_process_does_and_resumes_exactly(tmp_path, flags):
+    commands = pretraining_and_resuming(tmp_path, flags, "launched")
+    options = ["--fsdp_version=1", "--fsdp_reshard_after_forward=FULL_SHARD", "--mixed_precision=no"]
+    options += ["--fsdp_sync_module_states=false"]  # It needs an accelerator.
+    done = in_one_launch("fsdp2", 2, fine_tuning(tmp_path / "tuned"), *commands, options=options)
+    assert read_json(tmp_path, "launched/train_results.json")["engine"] == "FullyShardedDataParallel"
+    assert_equals_one_process(tmp_path, flags, "launched", bf16=False)
+    assert_resumed_exactly(done, tmp_path / "launched")
+    assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / "tuned")
+
+
+@needs_deepspeed
+def test_muon_under_zero_1_and_2_equals_one_process_skips_and_resumes_exactly(tmp_path, flags):
+    muon = {"optim": "muon", "optim_args": "precision=float32, eps=1e-4", "weight_decay": 0.1}
+    stages = {
+        "zero1": {"stage": 1},
+        "zero2": {"stage": 2},
+        "offloaded": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "round_robin_gradients": True},
+    }
+    auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    commands = pretraining_and_resuming(tmp_path, flags, "pretrained", FP32, **muon)
+    for name, stage in stages.items():
+        (config := tmp_path / f"{name}.json").write_text(json.dumps(auto | {"zero_optimization": stage}))
+        in_place_of_the_launchs = f"ACCELERATE_DEEPSPEED_CONFIG_FILE={config}", "ACCELERATE_CONFIG_DS_FIELDS="
+        commands += fine_tuning_and_resuming(tmp_path / name, FP32, *in_place_of_the_launchs, **muon)
+    done = in_one_launch("deepspeed_zero2", 2, *commands, fine_tuning(tmp_path / "bf16", optim="muon"))
+    assert_resumed_exactly(done, tmp_path / "pretrained", *(tmp_path / name for name in stages))
+    tiny_model("gpt2").save_pretrained(tmp_path / "untrained")
+    fine_tune(tmp_path / "one", max_steps=5, **muon)
+    assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / "bf16")
+    for name in stages:
+        assert error_in_movement(tmp_path / name, tmp_path / "one", tmp_path / "untrained") < 1e-4
+        assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / name)
+    assert_equals_one_process(tmp_path, flags, "pretrained", bf16=False, **muon)
 
 
 def test_two_nodes(tmp_path, flags):
     def node(rank):
         options = ["--num_machines=2", f"--machine_rank={rank}", "--same_network"]
-        return pretrain_under("multi_gpu", flags("launched"), options=options, port=port)
+        return in_one_launch("multi_gpu", 2, pretraining(flags("launched")), options=options, port=port)
 
     port = free_port()
     with ThreadPoolExecutor() as threads:

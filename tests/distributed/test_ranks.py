@@ -9,7 +9,7 @@ import torch
 
 from hf_lr_extras.cli import main
 from scripts.sweep.checks import relative_error
-from tests.distributed.launching import error_in_movement, halfway, launch, on_cpu
+from tests.distributed.launching import error_in_movement, halfway, in_one_launch, launch, on_cpu
 from tests.distributed.worker import JOBS
 from tests.helpers import ROOT, pretrain_flags, read_json, saved_weights, write_fasta
 
@@ -17,6 +17,7 @@ GPUS = torch.cuda.device_count()
 
 
 def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
+    write_fasta(tmp_path / "proteins.fasta")
     for ranks in (1, 2):
         on_cpu(ranks, ROOT / "tests/distributed/worker.py", tmp_path)
     one, two = (torch.load(tmp_path / f"results-{ranks}.pt") for ranks in (1, 2))
@@ -26,7 +27,11 @@ def test_one_rank_and_two_agree_under_ddp_fsdp2_and_a_plain_loop(tmp_path):
     assert [*one["partial"], *two["partial"]] == [(2, pytest.approx(0.8))] * 3
     torch.testing.assert_close(two["blocks"], one["blocks"], rtol=0, atol=0)
     assert max(map(relative_error, two["losses"], one["losses"])) < 2e-5
-    for job in JOBS.keys() - {"losses", "loop", "resume", "partial", "blocks"}:
+    for costs, cost in itertools.product((one["costs"], two["costs"]), ("waits", "collectives")):
+        stock = sum(costs["stock"][cost].values())
+        assert all(sum(costs[name][cost].values()) <= stock + 1 for name in costs), costs
+    assert all(two["costs"]["stock"].values())
+    for job in JOBS.keys() - {"losses", "loop", "resume", "partial", "blocks", "costs"}:
         engine = "DistributedDataParallel" if job.startswith("ddp") else "DTensor"
         assert two[job]["engine"] == engine != one[job]["engine"]
         assert two[job].get("rates") == one[job].get("rates")
@@ -76,7 +81,7 @@ def test_pretraining_under_ddp_equals_one_rank_and_continues_on_either(tmp_path,
 def test_compiled_layers_under_ddp_which_splits_their_graphs_by_bucket(tmp_path, flags):
     size = {"model_size": "8M", "max_steps": 2, "save_strategy": "no", "ddp_bucket_cap_mb": 1, "logging_strategy": "no"}
     main(["pretrain", *flags("one", **size)])
-    on_cpu(2, "-m", "hf_lr_extras.esm", *flags("two", torch_compile=True, **size))
+    assert "uncompiled" not in on_cpu(2, "-m", "hf_lr_extras.esm", *flags("two", torch_compile=True, **size)).stderr
     losses = [read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("one", "two")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
@@ -130,13 +135,14 @@ def test_a_timed_fast_mixture_and_its_cooldown_are_the_same_on_two_ranks(tmp_pat
     words = ["--train_file", str(tmp_path / "more.fasta"), "--train_weights", "1", "2"]
     study = {"recipe": "fast", "optim": "adamw", "adam_epsilon": 1e-4, "wild_type": tmp_path / "wild.fasta"}
     study |= {"mutations": tmp_path / "assay.csv", "save_total_limit": 0}
-    on_cpu(2, "-m", "hf_lr_extras.esm", *words, *flags("timed", **study | {"max_steps": "1 second"}))
-    assert read_json(tmp_path, "timed/run.json")["fixed_steps"] == 1
-
     main(["pretrain", *words, *flags("parent", **study)])
     cooldown = [f"--resume_from_checkpoint={tmp_path}/parent/checkpoint-4", "--cooldown=4", "--tokens_per_step=600"]
     main(["pretrain", *cooldown, f"--output_dir={tmp_path}/one"])
-    on_cpu(2, "-m", "hf_lr_extras.esm", *cooldown, f"--output_dir={tmp_path}/two")
+    timed = ["tests.distributed.uneven_clocks", *words, *flags("timed", **study | {"max_steps": "3 hours"})]
+    in_one_launch("cpu_processes", 2, timed, ["hf_lr_extras.esm", *cooldown, f"--output_dir={tmp_path}/two"])
+    # 10,800 s hold 5 steps of the mean, 2,000 s. By its own clock, rank 0 would make 10 and rank 1 would make 3.
+    assert read_json(tmp_path, "timed/run.json")["fixed_steps"] == 5
+    assert read_json(tmp_path, "timed/trainer_state.json")["global_step"] == 5
     assert_agree(tmp_path / "two", tmp_path / "one", 2, "DistributedDataParallel")
     one, two = (read_json(tmp_path, name, "eval_results.json")["eval_spearman"] for name in ("one", "two"))
     assert one == pytest.approx(two, abs=1e-3)

@@ -4,6 +4,7 @@ import math
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,13 +19,24 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import hf_lr_extras
 from hf_lr_extras import AdamW, Muon, RAdam, get_scheduler
+from hf_lr_extras.cli import main
 from hf_lr_extras.esm.pretraining.model import EsmForMaskedLM
 from hf_lr_extras.optim.kernels import formats
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer.launch import leave_together
 from scripts.sweep import checks, tiny_models
+from tests.costs import CostOfAStep
 from tests.esm.test_model import packed_batch
-from tests.helpers import Stream, examples, make_trainer, random_esm, random_masks, same_weights, tiny_model
+from tests.helpers import (
+    Stream,
+    examples,
+    make_trainer,
+    pretrain_flags,
+    random_esm,
+    random_masks,
+    same_weights,
+    tiny_model,
+)
 
 
 def whole(tensor):
@@ -76,6 +88,29 @@ def losses_job(folder):
         split = {"size": 1, "gradient_accumulation_steps": 2} if ranks > 1 else {"size": 4}
         gradients.append(checks.one_step(hf_lr_extras, model, batch, **split).gradient)
     return gradients
+
+
+def costs_job(folder):
+    """The waits and collectives of one step with two micro-batches, in a run that saves checkpoints."""
+    flags = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2, "ddp_find_unused_parameters": False}
+    flags |= {"max_steps": 4, "save_strategy": "steps", "save_steps": 100}
+    runs = {
+        "stock": {"classes": (transformers.Trainer, transformers.TrainingArguments), "optim": "adamw_torch_fused"},
+        "ours": {"optim": "adamw_torch_fused"},
+        "radam": {"optim": "radam", "optim_args": "kernel=torch"},  # The CPU's kernel reads the clipping factor.
+    }
+    costs = {name: CostOfAStep() for name in (*runs, "pretraining")}
+    folder = folder / f"costs-{PartialState(cpu=True).num_processes}"
+    for name, own in runs.items():
+        make_trainer(folder / name, tiny_model("gpt2"), {"callbacks": [costs[name]]}, **flags | own).train()
+    words = pretrain_flags(folder.parent / "proteins.fasta", folder / "pretraining", max_steps=4, logging_steps=100)
+    like_gpt2 = ["--ddp_bucket_cap_mb=100", "--ddp_broadcast_buffers=False"]  # One bucket, and no buffers.
+    with (
+        patch("transformers.trainer.DEFAULT_CALLBACKS", [transformers.DefaultFlowCallback, costs["pretraining"]]),
+        patch("hf_lr_extras.trainer.launch.leave_together"),
+    ):
+        main(["pretrain", *words, "--optim_args=kernel=torch", *like_gpt2])
+    return {name: cost.counts() for name, cost in costs.items()}
 
 
 def loop_job(folder):
@@ -188,6 +223,7 @@ JOBS = {
     "losses": losses_job,
     "sharded": lambda folder: trainer_job(folder, True),
     "ddp muon": lambda folder: trainer_job(folder, optim="muon", optim_args="precision=float32, eps=1e-4"),
+    "costs": costs_job,
     "resume": resume_job,
     "partial": partial_job,
     "blocks": blocks_job,

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from hf_lr_extras import RAdam, get_scheduler
+from hf_lr_extras import AdamW, RAdam, get_scheduler
 from hf_lr_extras.optim.kernels import choice, formats
 from tests.helpers import ROOT
 
@@ -104,6 +104,8 @@ def test_8bit_kernel_matches_readable_update(ran, device, kernel, dtype):
         for a, b in zip(ours, plain, strict=True):
             a.data.copy_(b)
         give_gradients(step, ours, plain)
+        if step % 3 == 0:
+            fast.clip_next_step(9.0), readable.clip_next_step(9.0)
         ran.clear()
         fast.step()
         assert set(ran) == {kernel}
@@ -196,20 +198,44 @@ assert torch.equal(*results)
     subprocess.run([sys.executable, "-c", program], check=True, timeout=200, env=environment)
 
 
-def test_triton_kernel_compiles_for_sm90_with_wide_loads():
+def test_the_triton_kernel_compiles_in_every_mode_for_every_gpu_with_wide_loads():
     program = """
-import triton, triton.language as tl
+import itertools, triton
 from triton.backends.compiler import GPUTarget
-from hf_lr_extras.optim.kernels.triton import TILES, update_kernel
-for kind, bits in ((tl.float32, 32), (tl.bfloat16, 32), (tl.float16, 8)):
-    constants = {"KIND": kind, "BITS": bits, "TILE": TILES[bits][0]}
-    types = dict.fromkeys(update_kernel.arg_names, "fp32") | dict.fromkeys(constants, "constexpr")
-    types |= {"table": "*i64", "rows": "i32", "grad_factor": "*fp32"}
-    source = triton.compiler.ASTSource(update_kernel, types, constants)
-    kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": TILES[bits][1]})
-    assert "ld.global.v4" in kernel.asm["ptx"] and kernel.asm["cubin"]
+from hf_lr_extras.optim.kernels.triton import KINDS, TILES, launch_options, update_kernel
+for arch, dtype, bits, clips in itertools.product((80, 90, 100), KINDS, TILES, (True, False)):
+    options = launch_options(dtype, bits) | ({} if clips else {"grad_factor": None})
+    constants = {name: options.pop(name) for name in update_kernel.arg_names if name in options}
+    types = dict.fromkeys(update_kernel.arg_names, "fp32") | {"table": "*i64", "rows": "i32", "grad_factor": "*fp32"}
+    source = triton.compiler.ASTSource(update_kernel, types | dict.fromkeys(constants, "constexpr"), constants)
+    kernel = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    ptx = kernel.asm["ptx"]
+    assert f".target sm_{arch}" in ptx and ("ld.global.v4" in ptx or "ld.global.v2.b64" in ptx) and kernel.asm["cubin"]
 """
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "TRITON_INTERPRET": "0"})
+
+
+@pytest.mark.parametrize(
+    ("library", "dtype", "replacement"), [("triton", torch.bfloat16, "torch"), ("numba", torch.float32, "fused")]
+)
+def test_auto_replaces_a_kernel_that_cannot_be_compiled_and_says_so(
+    ran, monkeypatch, caplog, library, dtype, replacement
+):
+    def without_compiler(_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setitem(choice._ONE_PASS, "cpu", library)
+    monkeypatch.setattr(choice, "_works", {})
+    monkeypatch.setattr(f"hf_lr_extras.optim.kernels.{library}.run", without_compiler)
+    p = torch.nn.Parameter(torch.ones(3, dtype=dtype))
+    p.grad = torch.ones_like(p)
+    optimizer = AdamW([p], lr=0.25, weight_decay=0)
+    optimizer.step(), optimizer.step()
+    assert p.tolist() == pytest.approx([0.5] * 3) and ran == [replacement] * 2
+    [line] = caplog.messages
+    assert f"slower {replacement} kernel" in line and "C compiler" in line
+    with pytest.raises(RuntimeError, match="C compiler"):
+        AdamW([p], kernel=library).step()
 
 
 @pytest.mark.parametrize(

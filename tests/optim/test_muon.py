@@ -153,7 +153,11 @@ def test_one_flag_splits_any_model_and_trains_it(tmp_path, kind, caplog):
     assert trainer.state.log_history[19]["loss"] < trainer.state.log_history[0]["loss"] - 0.1
 
 
-@pytest.mark.parametrize("state", [{"deepspeed_plugin": True}, {"fsdp_plugin": SimpleNamespace(fsdp_version=1)}])
-def test_engines_that_flatten_parameters_are_refused(state):
+def zero(stage):
+    return {"deepspeed_plugin": SimpleNamespace(deepspeed_config={"zero_optimization": {"stage": stage}})}
+
+
+@pytest.mark.parametrize("state", [zero(0), zero(3), {"fsdp_plugin": SimpleNamespace(fsdp_version=1)}])
+def test_engines_that_hide_the_matrices_are_refused(state):
     with pytest.raises(ValueError, match="needs whole matrices"):
         engines.check_engine(arguments(optim="muon").plan(), SimpleNamespace(**state))

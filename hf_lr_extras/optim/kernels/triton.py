@@ -178,21 +178,18 @@ def update_kernel(
         _update_tile(row, start, factor, c, KIND, BITS, TILE, False)
 
 
+def launch_options(dtype: torch.dtype, bits: int) -> dict:
+    """The kernel's compile-time arguments and the compiler's options."""
+    tile, warps = TILES[bits]
+    # Without fused multiply-adds of the compiler's choosing, whole and partial tiles and all dtypes round alike.
+    return {"KIND": KINDS[dtype], "BITS": bits, "TILE": tile, "num_warps": warps, "enable_fp_fusion": False}
+
+
 def run(batch: work.Batch) -> None:
-    tile, warps = TILES[batch.bits]
-    tiles = -(-batch.table[:, work.SIZE] // tile)
+    options = launch_options(batch.dtype, batch.bits)
+    tiles = -(-batch.table[:, work.SIZE] // options["TILE"])
     table = torch.from_numpy(np.concatenate([batch.table.ravel(), tiles.cumsum() - tiles]))
     if batch.device.type == "cuda":  # From pinned memory the copy does not wait for the device.
         table = table.pin_memory().to(batch.device, non_blocking=True)
     with torch.cuda.device_of(table):
-        update_kernel[(int(tiles.sum()),)](
-            table,
-            len(tiles),
-            batch.grad_factor,
-            *batch.coefficients,
-            KIND=KINDS[batch.dtype],
-            BITS=batch.bits,
-            TILE=tile,
-            num_warps=warps,
-            enable_fp_fusion=False,  # Whole and partial tiles, and all dtypes, then round alike.
-        )
+        update_kernel[(int(tiles.sum()),)](table, len(tiles), batch.grad_factor, *batch.coefficients, **options)
