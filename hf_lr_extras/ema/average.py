@@ -32,7 +32,7 @@ class WeightAverage:
         if not (share := share_of_newest(self.decay, self.updates, self.last_averaged)):
             return
         self.last_averaged = self.updates
-        alike = defaultdict(list)
+        alike: dict[Any, list[tuple[Tensor, ...]]] = defaultdict(list)
         for param, average in zip(self.params.values(), self.held.values(), strict=True):
             remainder = optimizer_state.get(param, {}).get("remainder") if param.dtype != average.dtype else None
             parts = (average, local(param)) if remainder is None else (average, local(param), local(remainder))
