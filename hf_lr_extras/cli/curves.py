@@ -118,7 +118,7 @@ def drawing(
 ) -> Drawing:
     flags = saved.flags | typed
     unused, pretraining = _unused(flags), defaults_of == "pretrain" if defaults_of else _for_pretraining(flags)
-    whole = plan = _plan(saved, typed, pretraining)
+    final_plan = plan = _plan(saved, typed, pretraining)
     cooldowns: list[Cooldown] = []
     while plan.record.cooldown and plan.record.before_cooldown:  # Each cooldown is drawn onto the curve that it left.
         cooldowns.insert(0, plan.record.cooldown)
@@ -128,7 +128,7 @@ def drawing(
     curve: Curve = plan.curve() if plan.schedule else _stock_curve(plan)
     title = " ".join(filter(None, [label, str(curve)])) if plan.schedule else name
     last_stage_start, _ = plan.outline()[-1]
-    steps = whole.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
+    steps = final_plan.steps or getattr(curve, "total_steps", 0) or 2 * last_stage_start or 1000
     if plan.run.steps is None:
         notes.append(f"No --max_steps is given, so {steps:,} steps are drawn.")
     if unused and not saved.checkpoint:  # Such flags may be those of any program.
@@ -149,7 +149,7 @@ def drawing(
     if kind and (share := kind.own_warmup):
         curves[f"{name} x {kind.own_warmup_label}"] = Scaled(curve, lambda step: share(settings, step + 1))
     position = saved.checkpoint.progress().position if saved.checkpoint else None
-    return Drawing(title, steps, curves, outline, position, notes + advice.cautions(whole, steps))
+    return Drawing(title, steps, curves, outline, position, notes + advice.cautions(final_plan, steps))
 
 
 def _cooled(curve: Curve, cooldown: Cooldown, position: int) -> float:

@@ -62,7 +62,7 @@ def read_command_line(argv: list[str], lists: Collection[str] = ()) -> CommandLi
 
 
 def training_flags(argv: list[str], alternatives: Any = ()) -> dict[str, Any]:
-    """The flags of one config file, under those that are typed."""
+    """The config file's flags, overridden by the command line."""
     lists = (
         "train_file",
         "train_weights",

@@ -7,7 +7,7 @@ from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.esm.pretraining.command import Command
 
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
-When a run goes on, from its folder or from a checkpoint, every flag that you leave out is the run's own.
+When you resume, extend, branch or cool down a run, flags that you leave out keep their saved values.
 A YAML or JSON file of flags may come first. --help_all lists the other flags of TrainingArguments that apply.
 
 example:

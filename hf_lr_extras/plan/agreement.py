@@ -12,7 +12,7 @@ from hf_lr_extras.schedules.curves import Constant, Esm2
 from hf_lr_extras.settings import InputError, parse_mapping, present, unknown
 
 Claims = dict[str, Any]
-"""What each place says of one setting; ``None`` where it says nothing."""
+"""One setting's value from each source, such as a flag or ``optim_args``; ``None`` where a source omits it."""
 
 
 class ChosenOptimizer(NamedTuple):

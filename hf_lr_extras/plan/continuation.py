@@ -29,7 +29,7 @@ class Progress:
 
 
 def going_on(plan: Plan, progress: Progress | None) -> Plan:
-    """The plan for a run that goes on from ``progress``, or that starts anew."""
+    """Add what a checkpoint decides: where a cooldown starts, and which warm-ups stay finished."""
     plan = plan.noting(cooldown=None, before_cooldown=None, warmup_basis=None)
     if plan.flags.cooldown is not None:
         if progress is None:
@@ -44,7 +44,7 @@ def _cooling_down(plan: Plan, progress: Progress) -> Plan:
     """The cooldown that the checkpoint is in, if it has this length; otherwise one that starts at the checkpoint."""
     before, length, shape = progress.record, plan.flags.cooldown, plan.flags.cooldown_shape
     curve = {name: value for name, value in plan.typed.items() if name in _CURVE_FLAGS}
-    for name in inheritance.changes(before, curve):
+    if name := next(iter(inheritance.changes(before, curve)), None):
         raise InputError(
             f"a cooldown starts from the checkpoint's rate, so {name} cannot change from {before.values.get(name)} to "
             f"{curve[name]}. For another curve, resume without cooldown"

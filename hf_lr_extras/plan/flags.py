@@ -36,7 +36,10 @@ STOCK_DEFAULTS = {
     "adam_epsilon": 1e-8,
     "weight_decay": 0.0,
 }
-"""The flags that another setting can give too, so that a typed value can clash where a default yields."""
+"""The defaults of the flags that ``optim_args``, ``optimizer_config`` or a schedule can also set.
+
+A typed flag has to agree with such a setting. A default is overridden by it.
+"""
 EVALUATION_FLAGS = (
     "eval_strategy",
     "eval_steps",

@@ -1,4 +1,4 @@
-"""The one rule for continuing, extending, branching and cooling down: what you leave out is the run's own."""
+"""When a run is resumed, extended, branched or cooled down, the flags that are left out keep their saved values."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,22 +28,27 @@ _BELONG_TO = {
     "optim_args": "optim",
     "greater_is_better": "metric_for_best_model",
 }
-"""These flags of the run lapse when the flag that they belong to changes."""
+"""Each key's saved value is dropped when the flag that it maps to changes."""
+_NUMBERS = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay")
 
 
 def inherit(run: Record, typed: Mapping[str, Any]) -> Record:
     """The run's record, with the flags that are typed now over its own."""
     typed_anew = [name for name, value in typed.items() if not same_value(value, run.typed.get(name))]
-    lapsed = {other for name in typed_anew for other in REPLACES.get(name, ())}
-    lapsed |= {name for name, owner in _BELONG_TO.items() if owner in changes(run, typed)}
-    own = {name: value for name, value in run.typed.items() if name not in lapsed and name not in typed}
-    defaults = {name: value for name, value in run.defaults.items() if name not in lapsed & _BELONG_TO.keys()}
+    dropped = {other for name in typed_anew for other in REPLACES.get(name, ())}
+    dropped |= {name for name, owner in _BELONG_TO.items() if owner in changes(run, typed)}
+    own = {name: value for name, value in run.typed.items() if name not in dropped and name not in typed}
+    defaults = {name: value for name, value in run.defaults.items() if name not in dropped & _BELONG_TO.keys()}
+    if dropped & run.typed.keys() & {"lr_scheduler_kwargs", "optim_args"}:  # They may have held the peak rate or eps.
+        in_effect = Plan.of(run).flags
+        defaults |= {name: getattr(in_effect, name) for name in _NUMBERS}
     record = replace(run, typed=own | dict(typed), defaults=defaults)
     if "max_steps" in typed_anew or "num_train_epochs" in typed_anew:
         record = replace(record, fixed_steps=None)
     try:
         Plan.of(record)
-    except InputError:  # A new setting, such as peak_lr, may contradict a flag of the run. As a default, that yields.
+    except InputError:
+        # A new setting, such as peak_lr, may conflict with a saved flag. As a default, the saved flag gives way.
         yielding = {name: own.pop(name) for name in STOCK_DEFAULTS if name in own}
         record = replace(record, typed=own | dict(typed), defaults=defaults | yielding)
     return record
@@ -57,6 +62,12 @@ def changes(run: Record, typed: Mapping[str, Any]) -> dict[str, str]:
         for name, value in typed.items()
         if not same_value(value, before.get(name))
     }
+
+
+def describe_changes(run: Record, typed: Mapping[str, Any], now: Record) -> str:
+    """For the log: the flags that were changed, and the saved flags that no longer apply."""
+    dropped = (f"{name}={value} no longer applies" for name, value in run.typed.items() if now.values.get(name) is None)
+    return "; ".join([*changes(run, typed).values(), *dropped])
 
 
 def listed(flags: Mapping[str, Any]) -> str:

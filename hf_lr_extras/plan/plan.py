@@ -49,13 +49,14 @@ class Plan:
 
         parsed: dict[str, Any] = {"lr_scheduler_type": name, "warmup_steps": warmup}
         parsed |= {key: parse_length_flag(key, getattr(flags, key)) for key in ("max_steps", "cooldown")}
-        if "max_steps" not in typed and flags.num_train_epochs is not None:
+        # In transformers, any max_steps beats the epochs. A preset's length, which has no default epochs, does not.
+        if "max_steps" not in typed and "num_train_epochs" in typed.keys() - defaults.keys():
             parsed["max_steps"] = None
         flags = flags.model_copy(update=optimizer.flags | parsed)
         return cls(record, typed, flags, optimizer, schedule, rules, flags.learning_rate)
 
     def noting(self, **facts: Any) -> "Plan":
-        """The plan after facts that are not flags, such as ``steps_per_epoch``, have gone into its record."""
+        """A copy of the plan with these fields of its record replaced, such as ``steps_per_epoch``."""
         return replace(self, record=replace(self.record, **facts))
 
     @cached_property
@@ -64,7 +65,7 @@ class Plan:
 
     @property
     def run(self) -> Run:
-        """What the schedule's lengths are resolved for."""
+        """The peak rate, the total steps and the sizes of the units, which turn a schedule's lengths into steps."""
         return self.timeline.schedule_run
 
     @property

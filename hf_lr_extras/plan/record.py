@@ -23,7 +23,7 @@ class DataSplit:
     """The flags that name the files, by absolute paths, and say how to read and divide them."""
     training_digest: str
     validation_digest: str | None = None
-    """Of the validation files: empty if there are none, and ``None`` if an earlier release did not record it."""
+    """The digest of the validation files: empty if there are none, ``None`` if an older release did not record it."""
     boundary: int | None = None
     """Without validation files, the highest hash of a held-out protein or cluster."""
 
@@ -46,11 +46,13 @@ class Record:
     fixed_steps: int | None = None
     """The length, where the flags do not decide it: a time that was turned into steps, or a trainer's own choice."""
     warmup_basis: int | None = None
-    """If the run was made longer after its warm-up, the earlier length, which the warm-up is still a share of."""
+    """The run's length before it was extended. A warm-up that is given as a share is computed from this length."""
     cooldown: Cooldown | None = None
     before_cooldown: "Record | None" = None
     """The record of the checkpoint that the cooldown started from."""
     origin: Origin | None = None
+    named_start: str | None = None
+    """A checkpoint of the run itself that a command has named, so that the same command can be given again."""
     model: str | None = None
     """For pretraining: the preset, the shape, or the name of the first weights."""
     stages: tuple[Stage, ...] = ()
@@ -63,6 +65,7 @@ class Record:
 
     def save(self, folder: Path) -> None:
         fields = TypeAdapter(Record).dump_python(self, mode="json", fallback=str)
+        # The key "data" marks a run.json as ours, and a value there marks a pretraining run.
         digest = self.splits[-1].training_digest if self.splits else None
         write_json(folder / FILE, {"format_version": FORMAT_VERSION, "data": digest, **fields})
 

@@ -49,7 +49,10 @@ class Timeline:
 
     @property
     def follows_tokens(self) -> bool:
-        """Whether the size of a step has changed under a length in tokens or epochs. That must not move the rate."""
+        """True if ``tokens_per_step`` changed in a run whose length is in tokens or epochs.
+
+        The schedule then advances by tokens, so that the rate does not jump.
+        """
         in_tokens = self.flags.max_steps is None or self._unit in ("token", "epoch")
         return in_tokens and len({stage.tokens_per_step for stage in self.stages}) > 1
 

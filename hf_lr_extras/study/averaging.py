@@ -10,6 +10,8 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 
+from hf_lr_extras.files import write_json
+from hf_lr_extras.plan import record
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.study.saved_models import SavedPart, open_model
 from hf_lr_extras.weight_files import write_weights
@@ -27,8 +29,16 @@ def average(folders: list[Path], output: Path) -> None:
                 _check_alike(models[0], other)
             for place in models[-1]:
                 _write_mean([model[place] for model in models], staging / place)
+            _write_shared_record(folders, staging)
     except (OSError, SafetensorError) as error:
         raise InputError(f"output_dir: cannot write {output}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _write_shared_record(folders: list[Path], output: Path) -> None:
+    """The mean of one pretraining run's models keeps that run's record, and with it the held-out proteins."""
+    *others, last = map(record.read_saved, folders)
+    if last.get("splits") and all(other.get("splits") == last["splits"] for other in others):
+        write_json(output / record.FILE, last | {"data": None})  # The folder is a model, not a run to continue.
 
 
 @contextmanager

@@ -48,6 +48,7 @@ class TrainerMixin(Hooks):
     """A subclass's default for Muon's setting of that name."""
     _own_optimizer: Optimizer | None = None
     _optimizer_inputs: Any = None
+    _stock_count: Any = None
     _is_running = _is_creating_optimizer = False
     _micro_batches = MicroBatches()
 
@@ -92,8 +93,10 @@ class TrainerMixin(Hooks):
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
         self.add_callback(self.averaging)
+        for_this_run: dict[str, Any] = {"start": start, "_is_running": True, "_micro_batches": MicroBatches()}
+        for_this_run["get_batch_samples"] = partial(self._fetch_step, self.get_batch_samples)
         try:
-            with self.saver.listening(), overriding(self, start=start, _is_running=True, _micro_batches=MicroBatches()):
+            with self.saver.listening(), overriding(self, **for_this_run):
                 return super().train(start and str(start.folder), *args, **kwargs)
         finally:
             self.remove_callback(self.averaging)
@@ -120,7 +123,7 @@ class TrainerMixin(Hooks):
         return nullcontext()
 
     def is_healthy(self) -> bool:
-        """Whether the model is worth going on from. Every process calls this at each save, and all must agree."""
+        """Whether the raw weights still train, so that a checkpoint is safe to resume. Every process calls this."""
         with self.averaging.showing(average_in_model=False):
             return self.weights_work()
 
@@ -145,10 +148,10 @@ class TrainerMixin(Hooks):
     # The plan, the optimizer and the schedule.
 
     def plan_from_flags(self, start: Checkpoint | None) -> None:
-        self.follow(planning.plan_run(self, start.record if start else None))
+        self.follow(planning.plan_of_trainer(self, start.record if start else None))
 
     def follow(self, plan: Plan) -> None:
-        """Make ``plan`` the plan of the run, and put its values in effect into the arguments."""
+        """Store the plan, and write its effective values into ``self.args``."""
         self.plan = plan
         if isinstance(self.args, ArgumentsMixin):
             with self.following_arguments():
@@ -247,9 +250,15 @@ class TrainerMixin(Hooks):
     # A step.
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        batches, count = super().get_batch_samples(*args, **kwargs)
-        self._micro_batches = MicroBatches(batches)
-        return self._micro_batches, count
+        batches, self._stock_count = super().get_batch_samples(*args, **kwargs)
+        return batches, self._stock_count
+
+    def _fetch_step(self, get_batch_samples: Any, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        """Surrounds a subclass's ``get_batch_samples`` too. One that counts for itself keeps its own weighting."""
+        self._stock_count = NotImplemented
+        batches, count = get_batch_samples(*args, **kwargs)
+        self._micro_batches = MicroBatches(batches if count is self._stock_count else ())
+        return self._micro_batches or batches, count
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not self.loss_weighting.applies_to(self._micro_batches):

@@ -226,3 +226,29 @@ def test_the_average_is_the_final_model_and_continues_exactly(run):
     raw, plain = torch.load(whole / "checkpoint-8/raw_weights.pt"), saved_weights(run("plain"))
     torch.testing.assert_close(raw, {name: plain[name] for name in raw}, rtol=0, atol=0)
     assert read_json(whole, "eval_results.json")["eval_ema_updates"] == 8
+
+
+def test_a_typed_length_ends_a_cooldown_and_naming_an_own_checkpoint_keeps_the_origin(run, tmp_path, caplog):
+    cooled, start = tmp_path / "out-cooled-2", run(save_steps=2, save_total_limit=0) / "checkpoint-2"
+    pretrain(resume_from_checkpoint=start, cooldown=2)
+    for _ in range(2):
+        pretrain(output_dir=cooled, resume_from_checkpoint=cooled / "checkpoint-4", max_steps=8)
+    assert "is finished, at step 8" in caplog.text and read_json(cooled, "run.json")["origin"]["path"] == str(start)
+
+
+def test_a_new_run_from_our_weights_warns_if_it_holds_out_otherwise(run, tmp_path, caplog):
+    out = run(validation_share=0.3)
+    run("same", model_name_or_path=out, validation_share=0.3)
+    assert "may evaluate on" not in caplog.text
+    run("other", model_name_or_path=out, validation_share=0.5)
+    assert "held out proteins by validation_share=0.3" in caplog.text
+
+
+def test_a_mean_of_checkpoints_keeps_the_held_out_proteins_and_no_model_folder_is_trained_into(run, tmp_path):
+    out, mean = run(validation_share=0.3, save_steps=4), tmp_path / "mean"
+    main(["average", str(out / "checkpoint-4"), str(out / "checkpoint-8"), f"--output_dir={mean}"])
+    pretrain(model_name_or_path=mean, do_eval=True, output_dir=tmp_path / "scores")
+    assert len({read_json(folder, "eval_results.json")["eval_targets"] for folder in (out, tmp_path / "scores")}) == 1
+    for model in (mean, out / "checkpoint-4"):
+        with pytest.raises(SystemExit, match="already holds a model"):
+            run(model)

@@ -182,3 +182,13 @@ def test_measuring_a_sum_changes_no_random_draw_and_resumes_exactly(tmp_path):
 
     stock, ours = run(transformers), run(hf_lr_extras)  # For a sum, the stock Trainer is right too.
     assert same_weights(ours, stock) and same_weights(ours, run(hf_lr_extras, str(tmp_path / "checkpoint-2")))
+
+
+def test_a_subclass_may_rebuild_the_list_of_batches():
+    class Reversing(hf_lr_extras.Trainer):
+        def get_batch_samples(self, *args):
+            batches, count = super().get_batch_samples(*args)
+            return batches[::-1], count
+
+    batch, model = tagged(), Tagger(LOSSES["mean"])
+    assert error_of(model, batch, 1, gradient_of(model, model(**batch)["loss"]), trainer_class=Reversing) < 1e-5

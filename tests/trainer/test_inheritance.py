@@ -84,7 +84,7 @@ def test_a_stock_checkpoint_gives_its_flags_too(tmp_path):
 def test_what_cannot_be_taken_over_is_named(tmp_path, caplog):
     trained(tmp_path, stop=2, label_smoothing_factor=0.1, **RUN)
     trained(tmp_path, True)
-    assert "The run had label_smoothing_factor=0.1. This trainer cannot take that over" in caplog.text
+    assert "The run had label_smoothing_factor=0.1, which this trainer cannot apply" in caplog.text
 
 
 def test_the_same_arguments_start_a_new_run_with_their_own_defaults(tmp_path):
@@ -117,3 +117,33 @@ def test_the_record_lies_beside_the_model_but_never_replaces_a_users_file(tmp_pa
     (tmp_path / "run.json").write_text("{}")
     trainer.save_model()
     assert read_json(tmp_path, "run.json") == {}
+
+
+def test_what_follows_from_a_typed_flag_is_not_overridden_and_no_stale_best_model_is_loaded(tmp_path):
+    def resumed(name, start, **flags):
+        args = TrainingArguments(tmp_path / name, use_cpu=True, disable_tqdm=True, **flags)
+        trainer = Trainer(tiny_model(), args, None, examples(), examples(4))
+        trainer.train(start and str(tmp_path / start))
+        return trainer
+
+    resumed("plain", None, max_steps=2, save_steps=2, learning_rate=0.01)
+    best = resumed(
+        "best", "plain/checkpoint-2", max_steps=6, logging_steps=2, eval_strategy="steps", load_best_model_at_end=True
+    )
+    assert [entry["step"] for entry in best.state.log_history if "eval_loss" in entry] == [4, 6]
+    assert best.state.best_model_checkpoint is not None
+    for off in ({"eval_strategy": "no"}, {"save_strategy": "no"}):
+        model = resumed("off", "best/checkpoint-6", max_steps=9, **off).model
+        assert not same_weights(model, best.model)
+
+
+def test_a_peak_in_the_old_schedules_settings_outlives_them(tmp_path, caplog):
+    trained(tmp_path, stop=2, max_steps=4, lr_scheduler_type="esm2", lr_scheduler_kwargs={"peak_lr": 0.01})
+    assert trained(tmp_path, True, lr_scheduler_type="constant").rates.first == [0.01] * 2
+    assert "lr_scheduler_kwargs={'peak_lr': 0.01} no longer applies" in caplog.text
+
+
+def test_a_subclasss_default_length_holds(tmp_path):
+    short = dataclasses.make_dataclass("Short", [("max_steps", int, 3)], bases=(TrainingArguments,))
+    args = short(tmp_path, use_cpu=True, save_strategy="no")
+    assert Trainer(tiny_model(), args, None, examples()).train().global_step == 3

@@ -13,6 +13,7 @@ from hf_lr_extras.settings import InputError, present
 from hf_lr_extras.trainer.checkpoints import choice, store
 
 _FIXED_FOR_BRANCHES = ("recipe", "initialization", "alphabet", "seed", "data_seed", "max_length")
+_LENGTHS = {"max_steps", "num_train_epochs"}
 _NAMES_OF_RUN = ("run_name", "push_to_hub", "hub_")
 """A branch does not take over the flags that begin like this, or it would publish over its origin."""
 
@@ -51,7 +52,12 @@ class Command:
         if earlier is None:
             return cls(output, resume, typed, replace(recipes.new_record(typed), model=str(model or "tiny")))
         _check_same_run(earlier, typed, model, output if own else None)
-        return cls(output, resume, typed, inheritance.inherit(earlier, typed), earlier, continues_folder=bool(own))
+        record = inheritance.inherit(earlier, typed)
+        if typed.keys() & _LENGTHS:  # A typed length ends a cooldown, even if the run had that length before.
+            record = replace(
+                record, typed={k: v for k, v in record.typed.items() if not k.startswith("cooldown") or k in typed}
+            )
+        return cls(output, resume, typed, record, earlier, continues_folder=bool(own))
 
     @classmethod
     def _evaluating(cls, output: Path, typed: dict[str, Any]) -> "Command":
@@ -72,7 +78,7 @@ def _default_output(flags: dict[str, Any], resume: Path | bool | None) -> str:
 
 
 def _asks_only_to_evaluate(flags: dict[str, Any]) -> bool:
-    has_length = flags.keys() & {"max_steps", "num_train_epochs", "cooldown"}
+    has_length = flags.keys() & {*_LENGTHS, "cooldown"}
     do_eval, do_train = (inheritance.same_value(flags.get(name), True) for name in ("do_eval", "do_train"))
     has_training_data = flags.keys() & {"train_file", "dataset_name", "resume_from_checkpoint"}
     if "model_name_or_path" not in flags or not (do_eval or "validation_file" in flags):
@@ -91,7 +97,9 @@ def _record_to_branch_from(resume: Path | bool | None, typed: dict[str, Any]) ->
         raise InputError(f"resume_from_checkpoint: {resume} is not a checkpoint of hf-lr-extras pretrain")
     kept = {name: value for name, value in record.typed.items() if not name.startswith(_NAMES_OF_RUN)}
     # A length in time that is typed for a branch counts from this command's start.
-    return replace(record, typed=kept, fixed_steps=None if "max_steps" in typed else record.fixed_steps)
+    return replace(
+        record, typed=kept, named_start=None, fixed_steps=None if "max_steps" in typed else record.fixed_steps
+    )
 
 
 def _check_cooldown(typed: dict[str, Any], earlier: Record | None) -> None:
@@ -99,8 +107,8 @@ def _check_cooldown(typed: dict[str, Any], earlier: Record | None) -> None:
         raise InputError(
             "--cooldown starts from a checkpoint: give --resume_from_checkpoint, or the run's --output_dir"
         )
-    for name in typed.keys() & {"max_steps", "num_train_epochs"}:
-        raise InputError(f"--{name} has no effect beside --cooldown, which ends the run after its own length")
+    if lengths := typed.keys() & _LENGTHS:
+        raise InputError(f"--{min(lengths)} has no effect beside --cooldown, which ends the run after its own length")
 
 
 def _check_same_run(earlier: Record, typed: dict[str, Any], model: Any, own_folder: Path | None) -> None:

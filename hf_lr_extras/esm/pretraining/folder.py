@@ -45,7 +45,7 @@ def _contents(folder: Path) -> list[Path]:
 def record_of_run(folder: Path) -> Record | None:
     """The record of the pretraining run in an output folder: its newest checkpoint's, or else its final model's."""
     has_saved = any(not (path / store.UNFINISHED).exists() for path in _contents(folder))
-    if not (has_saved and records.read_saved(folder).get("data")):
+    if not (has_saved and records.read_saved(folder).get("data")) or (folder / store.MANIFEST).exists():
         return None
     record = (choice.newest(folder, choice.FOR_READING) or Checkpoint.open(folder)).record
     return record if record.splits else None
@@ -53,18 +53,19 @@ def record_of_run(folder: Path) -> Record | None:
 
 def record_of_model(folder: Path) -> Record | None:
     """The record of the pretraining run that saved a model or a checkpoint, if any did."""
-    if (folder / store.MANIFEST).exists():
-        return record if (record := Checkpoint.open(folder).record).splits else None
-    return record_of_run(folder) if folder.is_dir() else None
+    record = Checkpoint.open(folder).record if (folder / store.MANIFEST).exists() else records.load(folder)
+    if record is None:
+        return record_of_run(folder) if folder.is_dir() else None
+    return record if record.splits else None
 
 
 def check_free_for_new_run(folder: Path) -> None:
     """A run that was stopped before it had saved anything may be replaced. Nothing else may."""
     was_claimed = bool(records.read_saved(folder).get("data"))
     found = [path for path in _contents(folder) if not (was_claimed and (path / store.UNFINISHED).exists())]
-    for path in found if was_claimed else [*found, *folder.glob(records.FILE)]:
+    if found := found if was_claimed else [*found, *folder.glob(records.FILE)]:
         raise InputError(
-            f"{folder} already holds a model or files that this run would overwrite ({path.name}); "
+            f"{folder} already holds a model or files that this run would overwrite ({found[0].name}); "
             "choose another --output_dir"
         )
 

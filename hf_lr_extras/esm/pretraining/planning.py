@@ -29,7 +29,8 @@ def plan_run(record: Record, training: Mixture, source: str, start: Checkpoint |
     stages = stages.continued(start.step if start else 0, tokens_per_step, training.digest, source)
     plan = plan.noting(stages=tuple(stages), steps_per_epoch=Fraction(training.tokens_per_epoch, tokens_per_step))
     if start is None and plan.steps == 1 and not plan.typed.keys() & _MAY_SET_WARMUP:
-        plan = Plan.of(replace(plan.record, typed=record.typed | {"warmup_steps": 0}))  # Or its only rate would be 0.
+        # A run of one step gets no warm-up, which would give that step a rate of 0.
+        plan = Plan.of(replace(plan.record, typed=record.typed | {"warmup_steps": 0}))
     plan = going_on(plan, start.progress(with_rates=plan.flags.cooldown is not None) if start else None)
     check_length(plan.steps)
     return plan

@@ -18,7 +18,9 @@ from hf_lr_extras.esm.pretraining import folder
 from hf_lr_extras.esm.pretraining.arguments import PretrainArguments
 from hf_lr_extras.esm.pretraining.command import Command
 from hf_lr_extras.esm.pretraining.masking import no_context_perplexity
+from hf_lr_extras.log import logger
 from hf_lr_extras.plan.flags import DATA_FLAGS, with_absolute_paths
+from hf_lr_extras.plan.inheritance import listed
 from hf_lr_extras.plan.record import DataSplit
 from hf_lr_extras.settings import InputError
 
@@ -62,6 +64,9 @@ def load_data(command: Command, args: PretrainArguments, alphabet: Alphabet) -> 
         for each in earlier:
             _check_no_protein_changes_sides(each, now, args, alphabet, trains=not command.only_evaluates)
         earlier = (*earlier, now.split)
+
+    if command.earlier is None and args.model_name_or_path and now.training:
+        _warn_if_models_run_held_out_others(Path(args.model_name_or_path).expanduser(), now.split)
 
     held_out = {}
     if now.validation:
@@ -147,6 +152,18 @@ def _check_no_protein_changes_sides(
         raise InputError(
             f"{', and '.join(problems)}. Leave out --validation_file, --validation_share and --cluster_file, to keep "
             "the run's own"
+        )
+
+
+def _warn_if_models_run_held_out_others(model: Path, now: DataSplit) -> None:
+    """A new run from saved weights is free to take any data, but its held-out loss may then flatter it."""
+    splits = run.splits if (run := folder.record_of_model(model)) else ()
+    if any(each.training_digest != now.training_digest and not _same_rule(each, now) for each in splits):
+        flags = {k: v for k, v in splits[-1].flags.items() if v and k.startswith(("validation", "cluster"))}
+        logger.warning(
+            "The run that made %s held out proteins by %s. This run divides its data otherwise, so it may evaluate on "
+            "proteins that the model has trained on.",
+            *(model, listed(flags) or "nothing"),
         )
 
 

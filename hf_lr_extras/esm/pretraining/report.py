@@ -12,27 +12,23 @@ from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 _FEW_TARGETS = 2500
 
 
-def _changes(command: Command) -> dict[str, str]:
-    return inheritance.changes(command.earlier, command.typed) if command.earlier else {}
-
-
 def say_finished(command: Command) -> None:
     output = command.output
     logger.info(
         "%s is finished, at step %d, and stays as it is. A larger --max_steps continues it.",
         *(output, folder.finished_at(output)),
     )
-    if changes := _changes(command):
+    if command.earlier and (changes := inheritance.changes(command.earlier, command.typed)):
         logger.warning("These flags had no effect: %s.", ", ".join(f"--{name}" for name in changes))
 
 
 def announce(trainer: EsmTrainer, command: Command, start: Checkpoint | None) -> None:
     args, data, stages = trainer.args, trainer.data, trainer.plan.timeline.stages
     assert data.training is not None
-    if changes := _changes(command):
-        logger.info("Changed from the run so far: %s.", "; ".join(changes.values()))
+    if command.earlier and (changes := inheritance.describe_changes(command.earlier, command.typed, command.record)):
+        logger.info("Changed from the run so far: %s.", changes)
     if kept := {name: value for name, value in command.record.typed.items() if name not in command.typed}:
-        logger.info("Left out, and so the run's own: %s.", inheritance.listed(kept))
+        logger.info("Kept from the run so far: %s.", inheritance.listed(kept))
     if start is not None:
         share = trainer.train_dataset.target_share(start.step)
         if not math.isclose(share, saved := start.manifest.get("target_share", share), rel_tol=1e-3):

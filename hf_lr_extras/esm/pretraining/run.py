@@ -40,8 +40,10 @@ def _train(
     assert data.training is not None
     output, record = command.output, replace(command.record, splits=data.splits)
     start = starting.starting_point(command, resuming_processes())
-    if start is not None and isinstance(command.resume, Path) and start.folder.resolve() == command.resume.resolve():
+    if start is not None and not command.continues_folder:
         record = replace(record, origin=start.as_origin())
+    elif start is not None and isinstance(command.resume, Path) and command.resume.resolve().parent == output.resolve():
+        record = replace(record, named_start=str(command.resume.resolve()))
     if command.earlier is None:
         record = recipes.with_step_for_length(record, tokens_per_epoch=data.training.tokens_per_epoch)
     plan_for = partial(planning.plan_run, training=data.training, source=data.source, start=start)

@@ -1,4 +1,4 @@
-"""The checkpoint that a ``pretrain`` command goes on from, and the starts that would cost a folder its work."""
+"""Choosing the checkpoint that ``pretrain`` resumes from, and refusing choices that would delete saved work."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 
 
 def starting_point(command: Command, readers: choice.Readers) -> Checkpoint | None:
-    """A named checkpoint counts only until the run has one of its own, so that the same command continues the run."""
+    """The folder's own newest checkpoint beats a named one, so that repeating a branch's command resumes it."""
     output, named = command.output, command.resume if isinstance(command.resume, Path) else None
     own = choice.newest(output, readers)
     own = None if own is None or store.diverged(own.folder) else own
@@ -34,8 +34,11 @@ def _check_is_origin(command: Command, named: Path, own: Checkpoint | None) -> N
     assert earlier is not None
     if own is None and named.resolve().parent == output.resolve():
         return
-    is_origin = origin is not None and origin.path == str(named.resolve())
-    if origin and origin.checksum and named.is_dir():  # The origin may have been moved, or trained anew.
+    was_named_before = str(named.resolve()) == command.record.named_start
+    is_origin = was_named_before or (origin is not None and origin.path == str(named.resolve()))
+    if (
+        not was_named_before and origin and origin.checksum and named.is_dir()
+    ):  # The origin may have been moved, or trained anew.
         was_at_same_path, is_origin = is_origin, Checkpoint.open(named).as_origin().checksum == origin.checksum
         if was_at_same_path and not is_origin:
             raise folder.different_run(output, f"it went on from other weights than {named} holds now")

@@ -12,7 +12,7 @@ from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 
 
 class Readers(NamedTuple):
-    """The processes that have to agree on a checkpoint, and how closely this one checks it."""
+    """How to verify a checkpoint: across which processes, and with or without its checksums and optimizer."""
 
     gather: Callable[[list[Any]], list[Any]] = list
     """Joins the lists of all processes."""

@@ -79,7 +79,7 @@ class _Batches(Dataset):
         return at_once(indices) if at_once else [self.dataset[index] for index in indices]
 
     def warm_up(self, indices: Any) -> None:
-        """Make a batch for nothing, so that generators that are made on first use exist."""
+        """Collate one throwaway batch, so that random generators that are created on first use exist."""
         self.collate(copy.deepcopy(self.examples(indices)))
 
     def __getitem__(self, request: _Request) -> Any:

@@ -69,7 +69,19 @@ def _with_pretraining(record: Record, folder: Path, manifest: dict[str, Any], ar
     split = DataSplit(data_flags, stages[-1].data, boundary=next(iter(boundaries.values()), None))
     origin = Origin(run["went_on_from"]) if run.get("went_on_from") else None
     record = replace(record, typed=typed, defaults=defaults, fixed_steps=timed.get("steps"))
-    return replace(record, origin=origin, model=model, stages=tuple(stages), splits=(split,))
+    splits = (*_splits_of_ancestors(run_dir, origin), split)
+    return replace(record, origin=origin, model=model, stages=tuple(stages), splits=splits)
+
+
+def _splits_of_ancestors(run_dir: Path, origin: Origin | None) -> tuple[DataSplit, ...]:
+    """The data of the runs that an old branch came from, as far as their checkpoints are still there."""
+    if (
+        origin is None
+        or Path(origin.path).parent == run_dir.resolve()
+        or not Path(origin.path, store.MANIFEST).exists()
+    ):
+        return ()
+    return (records.load(Path(origin.path)) or record_of(Path(origin.path))).splits
 
 
 def _working_dir(run_dir: Path, typed_output: Path) -> Path:

@@ -67,7 +67,8 @@ class Replay:
 
     def reach(self, step: int, run_ends: bool) -> None:
         """Note the end of a step, or if no step has been made since the last call, the end of an epoch."""
-        cut_short = run_ends and not self.exhausted and self.taken != self.length  # It stays open, to be continued.
+        # An epoch that was stopped early is not recorded as ended, so a resume continues it.
+        cut_short = run_ends and not self.exhausted and self.taken != self.length
         self._at_epoch_end, self._step = step == self._step, step
         if self._at_epoch_end and not cut_short:
             self.epoch_starts.append(step)

@@ -12,7 +12,7 @@ WINDOW = 10
 """The number of steps whose mean is the loss's level."""
 _NOISE_MEMORY = 100
 _STEEP = 4
-"""A rise by this many margins is a blow-up. Unless the loss is noisy, that is a doubling."""
+"""A rise of more than this many margins counts as a blow-up. On a smooth loss, that is about a doubling."""
 _CALM_STEPS = 2 * WINDOW
 """Two rises with fewer steps between them count as one."""
 
@@ -46,12 +46,12 @@ class LossWatch:
     """The step and the loss of the last ``WINDOW`` steps."""
     first_level: float | None = None
     lowest_level: float | None = None
-    """Since the last rise."""
+    """The lowest moving average of the loss since the last rise."""
     noise: float = 0.0
     """The mean change of the loss from one step to the next."""
     changes_seen: int = 0
     rises: list[Rise] = field(default_factory=list)
-    """Those from which the loss has not come back yet."""
+    """The rises from which the loss has not come back yet."""
 
     def extend(self, losses: Iterable[tuple[int, float]]) -> None:
         for step, loss in losses:
