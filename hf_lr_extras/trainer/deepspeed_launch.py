@@ -1,12 +1,15 @@
 """What a DeepSpeed launch has decided by its config, and what it would silently replace."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
 
+from hf_lr_extras.optim.kernels.state import gradients
 from hf_lr_extras.optim.zero import Partition
 from hf_lr_extras.settings import InputError, parse_mapping, read_mapping
+from hf_lr_extras.trainer.launch import on_any_process
 
 
 def zero_stage(state: Any) -> int | None:
@@ -35,18 +38,30 @@ def keep_optimizer_when_offloading(state: Any, optimizer: Any) -> None:
 
 
 def skip_bad_steps(engine: Any) -> None:
-    """ZeRO-1 and ZeRO-2 look for gradients that are not finite only in fp16, or in bf16 from some release on."""
-    if hasattr(engine.optimizer, "check_grad_overflow"):
-        engine.optimizer.check_grad_overflow = True
+    """Make the engine skip a step whose gradient is not finite, and say so in its optimizer's ``overflow``."""
+    optimizer = engine.optimizer
+    if hasattr(optimizer, "check_grad_overflow"):  # ZeRO-1 and ZeRO-2 have it off in fp32, and in bf16 before 0.20.
+        optimizer.check_grad_overflow = True
+    elif not hasattr(optimizer, "overflow"):  # Stage 0 in fp32, and stage 1 with fp32 accumulation of bf16 gradients.
+        optimizer.step = partial(_step_if_finite, engine, optimizer.step)
+
+
+def _step_if_finite(engine: Any, step: Any) -> None:
+    optimizer = engine.optimizer
+    grads = getattr(optimizer, "fp32_groups_gradients_flat", None) or gradients(list(engine.parameters()))
+    is_finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
+    [optimizer.overflow] = on_any_process([~is_finite], engine.device)
+    if not optimizer.overflow:
+        step()
+    elif hasattr(optimizer, "clear_hp_grads"):
+        optimizer.clear_hp_grads()
 
 
 def partitions(engine: Any) -> list[Partition]:
     """This rank's part of each parameter group, for an optimizer that has to find its matrices in them."""
     zero = engine.optimizer
-    if not hasattr(zero, "bit16_groups") or engine.autotp_size() > 1:
-        raise InputError(
-            "muon runs under DeepSpeed only with ZeRO-1 or ZeRO-2, without tensor parallelism, and under ZeRO-1 "
-            "without grad_accum_dtype fp32 for bf16 weights"
-        )
+    weights = getattr(zero, "bit16_groups", None) or getattr(zero, "bf16_groups", None)
+    if engine.zero_optimization_stage() not in (1, 2) or engine.autotp_size() > 1 or not weights:
+        raise InputError("muon runs under DeepSpeed only with ZeRO-1 or ZeRO-2, and without tensor parallelism")
     flats = [group["params"][0] for group in zero.param_groups]
-    return list(map(Partition, flats, zero.bit16_groups, zero.real_dp_process_group))
+    return list(map(Partition, flats, weights, zero.real_dp_process_group))

@@ -222,12 +222,11 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         optimizer_state.check_continues(Path(checkpoint), self.plan.flags.optim, self.grouping)
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
-        is_sharded = self.is_fsdp_enabled and self.accelerator.is_fsdp2 and Path(checkpoint, sharded.FOLDER).is_dir()
-        optimizer = unwrap(self.optimizer)
+        optimizer, folder = unwrap(self.optimizer), Path(checkpoint)
         with overriding(optimizer, copies_loaded_state=False), overriding(self.args, _setup_devices=device):
-            if is_sharded:
-                sharded.load_optimizer(optimizer, self.model, Path(checkpoint))
-                self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+            if self.is_fsdp_enabled and (folder / sharded.FOLDER).is_dir():
+                sharded.load_optimizer(optimizer, self.model, folder, self.accelerator.state.fsdp_plugin)
+                self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
             else:
                 super()._load_optimizer_and_scheduler(checkpoint)
         precision.restore_after_loading(self)

@@ -28,6 +28,7 @@ ENGINES = {
     "deepspeed_offload": "DeepSpeedEngine",
 }
 FP32 = "ACCELERATE_MIXED_PRECISION=no"
+UNSHARDED_CHECKPOINTS = "FSDP_STATE_DICT_TYPE=FULL_STATE_DICT"
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
 
 
@@ -125,8 +126,9 @@ def test_fsdp2_with_8_bit_state_offloading_and_bf16_weights_resumes_exactly(tmp_
         *pretraining_and_resuming(tmp_path, flags, "eight", **eight_bits),
         *pretraining_and_resuming(tmp_path, flags, "offloaded", "FSDP_OFFLOAD_PARAMS=true"),
         *fine_tuning_and_resuming(tmp_path / "bf16", FP32, dtype="bfloat16", learning_rate=1e-4),
+        *fine_tuning_and_resuming(tmp_path / "muon", FP32, UNSHARDED_CHECKPOINTS, dtype="bfloat16", optim="muon"),
     )
-    assert_resumed_exactly(done, tmp_path / "eight", tmp_path / "offloaded", tmp_path / "bf16")
+    assert_resumed_exactly(done, *(tmp_path / name for name in ("eight", "offloaded", "bf16", "muon")))
     assert {saved.properties.dtype for saved in saved_state(tmp_path / "eight/checkpoint-4", "exp_avg")} == {torch.int8}
     assert_equals_one_process(tmp_path, flags, "offloaded", bf16=True)
     assert saved_state(tmp_path / "bf16/checkpoint-2", "remainder")
@@ -150,13 +152,21 @@ def test_radam_goes_on_as_torchs_adamw_under_fsdp2_as_in_one_process(tmp_path, f
 
 def test_fsdp1_trains_as_one_process_does_and_resumes_exactly(tmp_path, flags):
     commands = pretraining_and_resuming(tmp_path, flags, "launched")
+    commands += fine_tuning_and_resuming(tmp_path / "tuned", UNSHARDED_CHECKPOINTS)
     options = ["--fsdp_version=1", "--fsdp_reshard_after_forward=FULL_SHARD", "--mixed_precision=no"]
     options += ["--fsdp_sync_module_states=false"]  # It needs an accelerator.
-    done = in_one_launch("fsdp2", 2, fine_tuning(tmp_path / "tuned"), *commands, options=options)
+    done = in_one_launch("fsdp2", 2, *commands, options=options)
     assert read_json(tmp_path, "launched/train_results.json")["engine"] == "FullyShardedDataParallel"
     assert_equals_one_process(tmp_path, flags, "launched", bf16=False)
-    assert_resumed_exactly(done, tmp_path / "launched")
+    assert_resumed_exactly(done, tmp_path / "launched", tmp_path / "tuned")
     assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / "tuned")
+
+
+def deepspeed_config(folder, **sections):
+    """Write a config, and return the variables that put it in place of the launch's."""
+    auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
+    (path := folder.with_suffix(".json")).write_text(json.dumps(auto | sections))
+    return [f"ACCELERATE_DEEPSPEED_CONFIG_FILE={path}", "ACCELERATE_CONFIG_DS_FIELDS="]
 
 
 @needs_deepspeed
@@ -167,19 +177,30 @@ def test_muon_under_zero_1_and_2_equals_one_process_skips_and_resumes_exactly(tm
         "zero2": {"stage": 2},
         "offloaded": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "round_robin_gradients": True},
     }
-    auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto")
     commands = pretraining_and_resuming(tmp_path, flags, "pretrained", FP32, **muon)
     for name, stage in stages.items():
-        (config := tmp_path / f"{name}.json").write_text(json.dumps(auto | {"zero_optimization": stage}))
-        in_place_of_the_launchs = f"ACCELERATE_DEEPSPEED_CONFIG_FILE={config}", "ACCELERATE_CONFIG_DS_FIELDS="
-        commands += fine_tuning_and_resuming(tmp_path / name, FP32, *in_place_of_the_launchs, **muon)
-    done = in_one_launch("deepspeed_zero2", 2, *commands, fine_tuning(tmp_path / "bf16", optim="muon"))
+        config = deepspeed_config(tmp_path / name, zero_optimization=stage)
+        commands += fine_tuning_and_resuming(tmp_path / name, FP32, *config, **muon)
+    fp32_accumulation = {
+        "zero_optimization": {"stage": 1},
+        "bf16": {"enabled": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+    }
+    only_skipping = {
+        "bf16": ([], "muon"),
+        "zero0": ([FP32, *deepspeed_config(tmp_path / "zero0", zero_optimization={"stage": 0})], "adamw"),
+        "accumulated": (deepspeed_config(tmp_path / "accumulated", **fp32_accumulation), "muon"),
+    }
+    commands += [
+        [*config, *fine_tuning(tmp_path / name, optim=optim)] for name, (config, optim) in only_skipping.items()
+    ]
+    done = in_one_launch("deepspeed_zero2", 2, *commands)
     assert_resumed_exactly(done, tmp_path / "pretrained", *(tmp_path / name for name in stages))
     tiny_model("gpt2").save_pretrained(tmp_path / "untrained")
     fine_tune(tmp_path / "one", max_steps=5, **muon)
-    assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / "bf16")
     for name in stages:
         assert error_in_movement(tmp_path / name, tmp_path / "one", tmp_path / "untrained") < 1e-4
+    for name in stages | only_skipping:
         assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / name)
     assert_equals_one_process(tmp_path, flags, "pretrained", bf16=False, **muon)
 

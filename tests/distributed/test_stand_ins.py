@@ -112,7 +112,7 @@ def test_sharded_state_is_in_memory_once_while_it_loads(tmp_path, dtype, loopbac
         saved = get_optimizer_state_dict(model, trained)
         dcp.save({"optimizer": saved}, checkpoint_id=tmp_path / sharded.FOLDER)
         with overriding(resumed, copies_loaded_state=False):
-            peak = peak_bytes(lambda: sharded.load_optimizer(resumed, model, tmp_path))
+            peak = peak_bytes(lambda: sharded.load_optimizer(resumed, model, tmp_path, SimpleNamespace(fsdp_version=2)))
         assert peak < 1.1 * 32 * 64 * 64 * (8 if dtype == torch.float32 else 10)
         torch.testing.assert_close(list(resumed.state.values()), list(trained.state.values()), rtol=0, atol=0)
     finally:

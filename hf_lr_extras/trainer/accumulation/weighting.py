@@ -1,6 +1,7 @@
 """Weighting each micro-batch's loss, term by term, by its share of the step."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -51,21 +52,26 @@ class LossWeighting:
         args = self.trainer.args
         return args.world_size if args.average_tokens_across_devices else 1
 
-    def fetch_step(self, get_batch_samples: Callable[[], tuple[list[Any], Any]]) -> tuple[MicroBatches, Any]:
-        """A step's batches and its ``num_items_in_batch``.
+    @property
+    def _table_replaces_gather(self) -> bool:
+        """The table of counts holds ``num_items_in_batch`` too, so its sum over the ranks can replace the stock gather.
 
-        The table of counts holds that number too. So the sum of the table over the ranks replaces the stock gather,
-        unless some count needs the loss's class weights or ``ignore_index`` and has to wait for the forward pass.
+        That is not so if a count needs the loss's class weights or ``ignore_index``, which the forward pass shows.
         """
         ways = self.ways_of_all_ranks
-        sums_table_now = self.ranks > 1 and ITEMS in ways and all(way.term < 0 for way in ways)
-        with overriding(self.trainer.args, **{"average_tokens_across_devices": False} if sums_table_now else {}):
-            samples, items = get_batch_samples()
-        batches = MicroBatches(samples)
-        if sums_table_now and items is not None:
-            batches.shares = self._shares(batches, [])
-            items = batches.shares.totals[ways.index(ITEMS)]
-        return batches, items
+        return self.ranks > 1 and ITEMS in ways and all(way.term < 0 for way in ways)
+
+    def without_stock_gather(self) -> AbstractContextManager[None]:
+        """Surrounds the fetching of a step's batches. Call ``items_of_step`` next."""
+        args = self.trainer.args
+        return overriding(args, average_tokens_across_devices=False) if self._table_replaces_gather else nullcontext()
+
+    def items_of_step(self, batches: MicroBatches, fetched: Any) -> Any:
+        """The step's ``num_items_in_batch``, from the one that was fetched with the batches."""
+        if not (self._table_replaces_gather and batches) or fetched is None:
+            return fetched
+        batches.shares = self._shares(batches, [])
+        return batches.shares.totals[batches.shares.ways.index(ITEMS)]
 
     def applies_to(self, batches: MicroBatches) -> bool:
         trainer = self.trainer

@@ -1,4 +1,4 @@
-"""Loading an optimizer's state that FSDP2 saved in shards."""
+"""Loading an optimizer's state that FSDP saved in shards."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,28 @@ def _empty_beside(param: Any, size: torch.Size, dtype: torch.dtype) -> torch.Ten
     return sharded_like(param, torch.empty(shape, dtype=dtype, device=shard.device))
 
 
-def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path) -> None:
+def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, plugin: Any) -> None:
+    if plugin.fsdp_version == 1:
+        _load_under_fsdp1(optimizer, model, folder, plugin)
+    else:
+        _load_under_fsdp2(optimizer, model, folder)
+
+
+def _load_under_fsdp1(optimizer: Optimizer, model: nn.Module, folder: Path, plugin: Any) -> None:
+    """Accelerate reads only the entries that the optimizer has already, so a new optimizer would stay empty."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import _init_optim_state
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    _init_optim_state(optimizer)  # A step at a rate of 0, with gradients of 0.
+    with FSDP.state_dict_type(model, plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config):
+        saved = {"optimizer": FSDP.optim_state_dict(model, optimizer)}
+        optimizer.state.clear()  # The loaded state needs the room.
+        checkpoint.load(saved, checkpoint_id=folder / FOLDER)
+        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved["optimizer"]))
+
+
+def _load_under_fsdp2(optimizer: Optimizer, model: nn.Module, folder: Path) -> None:
     """Read what was saved. Accelerate asks for what this optimizer would save, which another one's state lacks."""
     from torch.distributed import checkpoint
 
