@@ -17,6 +17,7 @@ jobs:
         include:
           - {versions: pinned, command: .ci/run}
           - {versions: oldest, command: scripts/test.sh -q}
+          - {versions: newest, command: scripts/test.sh -q}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

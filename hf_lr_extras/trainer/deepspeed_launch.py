@@ -43,7 +43,7 @@ def skip_bad_steps(engine: Any) -> None:
     if hasattr(optimizer, "check_grad_overflow"):  # ZeRO-1 and ZeRO-2 have it off in fp32, and in bf16 before 0.20.
         optimizer.check_grad_overflow = True
     elif not hasattr(optimizer, "overflow"):  # Stage 0 in fp32, and stage 1 with fp32 accumulation of bf16 gradients.
-        optimizer.step = partial(_step_if_finite, engine, optimizer.step)
+        optimizer.overflow, optimizer.step = False, partial(_step_if_finite, engine, optimizer.step)
 
 
 def _step_if_finite(engine: Any, step: Any) -> None:
@@ -53,8 +53,6 @@ def _step_if_finite(engine: Any, step: Any) -> None:
     [optimizer.overflow] = on_any_process([~is_finite], engine.device)
     if not optimizer.overflow:
         step()
-    elif hasattr(optimizer, "clear_hp_grads"):
-        optimizer.clear_hp_grads()
 
 
 def partitions(engine: Any) -> list[Partition]:

@@ -77,7 +77,7 @@ class StepGuard:
         """The step's one vote and one wait for the device. The saver's questions are settled in the same vote."""
         trainer = self.trainer
         if trainer.is_deepspeed_enabled:  # DeepSpeed has stepped, or skipped the step, already.
-            return bool(trainer.deepspeed.optimizer.overflow)
+            return trainer.optimizer.step_was_skipped
         norm_is_not_finite = trainer.saver.vote_beside(~local(torch.as_tensor(norm)).isfinite().all())
         # The norm of a finite gradient may overflow, so then the elements decide.
         return norm_is_not_finite and on_any_process([not _all_finite(model)], trainer.args.device)[0]

@@ -115,6 +115,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         model, loader = super()._prepare_for_training(*args, **kwargs)
         if self.is_deepspeed_enabled:
             deepspeed_launch.skip_bad_steps(model)
+            self.optimizer.__has_overflow__ = True  # Accelerate looked for the attribute before it was there.
             if hasattr(optimizer := unwrap(self.optimizer), "use_partitions"):
                 optimizer.use_partitions(deepspeed_launch.partitions(model))
         self.guard.watch(self.model)
@@ -223,9 +224,10 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         # On several CPU processes, transformers 5.17 asks for the device "cpu:0", which torch.load refuses.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
         optimizer, folder = unwrap(self.optimizer), Path(checkpoint)
+        plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
         with overriding(optimizer, copies_loaded_state=False), overriding(self.args, _setup_devices=device):
-            if self.is_fsdp_enabled and (folder / sharded.FOLDER).is_dir():
-                sharded.load_optimizer(optimizer, self.model, folder, self.accelerator.state.fsdp_plugin)
+            if self.is_fsdp_enabled and sharded.needs_our_loader(folder, plugin):
+                sharded.load_optimizer(optimizer, self.model, folder, plugin)
                 self.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
             else:
                 super()._load_optimizer_and_scheduler(checkpoint)

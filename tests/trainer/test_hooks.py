@@ -7,6 +7,7 @@ import transformers
 from accelerate.data_loader import DataLoaderShard
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 
 from hf_lr_extras.trainer.hooks import Hooks
 
@@ -57,4 +58,5 @@ def test_the_attributes_that_we_set():
     assert "for _ in range(num_processes)" in inspect.getsource(AcceleratedScheduler.step)
     assert "self.base_dataloader.__iter__()" in inspect.getsource(DataLoaderShard.__iter__)
     assert "self._is_overflow" in inspect.getsource(AcceleratedOptimizer.step_was_skipped.fget)
+    assert "self.__has_overflow__" in inspect.getsource(DeepSpeedOptimizerWrapper.step_was_skipped.fget)
     assert "self._setup_devices" in inspect.getsource(transformers.TrainingArguments.device.fget)

@@ -1,4 +1,4 @@
-"""Loading an optimizer's state that FSDP saved in shards."""
+"""Loading an optimizer's state under FSDP, where Accelerate would lose it or fail."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from hf_lr_extras.optim.groups import plain_name
 from hf_lr_extras.optim.kernels.state import sharded_like
 
-FOLDER = "optimizer_0"
+FOLDER, _WHOLE_FILE = "optimizer_0", "optimizer.bin"
 
 
 def _empty_beside(param: Any, size: torch.Size, dtype: torch.dtype) -> torch.Tensor:
@@ -22,6 +22,10 @@ def _empty_beside(param: Any, size: torch.Size, dtype: torch.dtype) -> torch.Ten
     return sharded_like(param, torch.empty(shape, dtype=dtype, device=shard.device))
 
 
+def needs_our_loader(folder: Path, plugin: Any) -> bool:
+    return (folder / FOLDER).is_dir() or (plugin.fsdp_version == 1 and (folder / _WHOLE_FILE).is_file())
+
+
 def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, plugin: Any) -> None:
     if plugin.fsdp_version == 1:
         _load_under_fsdp1(optimizer, model, folder, plugin)
@@ -30,17 +34,24 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, folder: Path, plugin:
 
 
 def _load_under_fsdp1(optimizer: Optimizer, model: nn.Module, folder: Path, plugin: Any) -> None:
-    """Accelerate reads only the entries that the optimizer has already, so a new optimizer would stay empty."""
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import _init_optim_state
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-    _init_optim_state(optimizer)  # A step at a rate of 0, with gradients of 0.
     with FSDP.state_dict_type(model, plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config):
-        saved = {"optimizer": FSDP.optim_state_dict(model, optimizer)}
-        optimizer.state.clear()  # The loaded state needs the room.
-        checkpoint.load(saved, checkpoint_id=folder / FOLDER)
-        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved["optimizer"]))
+        if (folder / FOLDER).is_dir():
+            # Shards are read only into entries that exist. A step with a rate and gradients of 0 makes the entries.
+            _init_optim_state(optimizer)
+            loaded = {"optimizer": FSDP.optim_state_dict(model, optimizer)}
+            optimizer.state.clear()
+            checkpoint.load(loaded, checkpoint_id=folder / FOLDER)
+            saved = loaded["optimizer"]
+        else:
+            saved = torch.load(folder / _WHOLE_FILE, map_location="cpu", weights_only=True, mmap=True)
+        for state in saved["state"].values():
+            if isinstance(state.get("step"), int):  # FSDP1 takes only tensors, and our optimizers count in integers.
+                state["step"] = torch.tensor(float(state["step"]))
+        optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, saved))
 
 
 def _load_under_fsdp2(optimizer: Optimizer, model: nn.Module, folder: Path) -> None:
