@@ -41,7 +41,9 @@ def run(words):
 if __name__ == "__main__":
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # FSDP2 pins the shards that it offloads.
-    FlatParamHandle.to_cpu = lambda handle: nullcontext()  # On the CPU, FSDP1 would free the weights that it "moved".
+    if os.environ.get("FSDP_VERSION") == "1":  # FSDP1 frees or reuses a buffer once it has "moved" it to the CPU.
+        FlatParamHandle.to_cpu = lambda handle: nullcontext()
+        torch.Tensor.cpu = lambda tensor: tensor.clone()
     AcceleratorState.__init__ = initialise_as_on_gpus
     *earlier, last = (list(words) for is_then, words in groupby(sys.argv[1:], THEN.__eq__) if not is_then)
     for command in earlier:
