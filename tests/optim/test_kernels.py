@@ -233,7 +233,7 @@ def test_auto_replaces_a_kernel_that_cannot_be_compiled_and_says_so(
     optimizer.step(), optimizer.step()
     assert p.tolist() == pytest.approx([0.5] * 3) and ran == [replacement] * 2
     [line] = caplog.messages
-    assert f"slower {replacement} kernel" in line and "C compiler" in line
+    assert f"'{replacement}' kernel" in line and "C compiler" in line
     with pytest.raises(RuntimeError, match="C compiler"):
         AdamW([p], kernel=library).step()
 

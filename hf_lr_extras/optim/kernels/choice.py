@@ -1,11 +1,12 @@
 """Choosing the kernel for a batch of tensors, and replacing one that cannot be compiled on this machine."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from hf_lr_extras.optim.kernels import fused, reference
 from hf_lr_extras.optim.kernels.work import Batch
 from hf_lr_extras.settings import InputError
 
+T = TypeVar("T")
 _ONE_PASS = {"cpu": "numba", "cuda": "triton"}
-_works: dict[tuple[str, str, torch.device], bool] = {}
-"""By library, function and device: whether the first call succeeded."""
+_works: dict[tuple[str, torch.device], bool] = {}
+"""By library and device: whether the first call under ``kernel="auto"`` succeeded."""
 
 
 @cache
@@ -42,41 +44,51 @@ def _one_pass_library(kernel: str, device: torch.device, dtype: torch.dtype) -> 
         library = "triton"
     if kernel in _ONE_PASS.values() and kernel != library:
         raise InputError(f"kernel={kernel!r} does not run on {device.type} tensors; kernel='auto' takes one that does")
-    is_allowed = kernel in ("auto", library) and dtype != torch.float64
-    return library if library and is_allowed and _is_installed(library) else None
+    if library is None or dtype == torch.float64 or not _is_installed(library):
+        return None
+    return library if kernel == library or (kernel == "auto" and _works.get((library, device), True)) else None
 
 
-def _call(kernel: str, library: str | None, function: str, work: Any, device: torch.device, plain: ModuleType) -> Any:
-    """Call the library's ``function``, or that of the module ``plain`` where the library's cannot run.
-
-    Both libraries compile at the first call, before they write anything. That call fails where, for instance, Triton
-    finds no C compiler.
-    """
-    if library is not None and (kernel != "auto" or _works.get((library, function, device), True)):
-        try:
-            result = getattr(_load(library), function)(work)
-        except Exception as error:
-            if kernel != "auto" or (library, function, device) in _works or isinstance(error, torch.OutOfMemoryError):
-                raise
-            _works[library, function, device] = False
-            logger.warning(
-                "The optimizer's %s kernel cannot run here, so the slower %s kernel is used. %s: %s",
-                *(library, "fused" if plain is fused else "torch", type(error).__name__, error),
-            )
-        else:
-            _works[library, function, device] = True
-            return result
-    return getattr(plain, function)(work)
+def choose(kernel: str, batch: Batch) -> ModuleType:
+    """The module whose ``run`` takes this batch. What no faster kernel serves goes to the readable update."""
+    if library := _one_pass_library(kernel, batch.device, batch.dtype):
+        return _load(library)
+    return fused if kernel != "torch" and fused.serves(batch) else reference
 
 
 def update(kernel: str, batch: Batch) -> None:
-    """Update a batch. What no faster kernel serves goes to the readable update."""
-    plain = fused if kernel != "torch" and fused.serves(batch) else reference
-    _call(kernel, _one_pass_library(kernel, batch.device, batch.dtype), "run", batch, batch.device, plain)
+    library = _one_pass_library(kernel, batch.device, batch.dtype)
+    _with_trial(kernel, library, batch.device, lambda: choose(kernel, batch).run(batch))
 
 
 def squared_norm(kernel: str, tensors: list[Tensor]) -> Tensor:
     """The sum of squares of contiguous tensors of one dtype on one device. On a GPU, torch's own takes one pass."""
-    device = tensors[0].device
-    on_numba = _one_pass_library(kernel, device, tensors[0].dtype) == "numba"
-    return _call(kernel, "numba" if on_numba else None, "squared_norm", tensors, device, reference)
+    device, dtype = tensors[0].device, tensors[0].dtype
+
+    def library() -> str | None:
+        return "numba" if _one_pass_library(kernel, device, dtype) == "numba" else None
+
+    return _with_trial(kernel, library(), device, lambda: _load(library() or "reference").squared_norm(tensors))
+
+
+def _with_trial(kernel: str, library: str | None, device: torch.device, call: Callable[[], T]) -> T:
+    """Make ``call``. If it is the library's first and fails, rule the library out and make the call again.
+
+    Both libraries compile at the first call, before they write anything. Triton fails there without a C compiler.
+    """
+    if kernel != "auto" or library is None or (library, device) in _works:
+        return call()
+    try:
+        result = call()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        _works[library, device] = False
+        logger.warning(
+            "The optimizer's %s kernel cannot run here (%s: %s). It uses the 'fused' kernel for fp32 weights, and "
+            "the slower 'torch' kernel for the rest.",
+            *(library, type(error).__name__, error),
+        )
+        return call()
+    _works[library, device] = True
+    return result
