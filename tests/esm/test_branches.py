@@ -12,6 +12,7 @@ from hf_lr_extras.esm.model.alphabets import ESM2
 from hf_lr_extras.esm.pretraining.batches import Packer
 from hf_lr_extras.esm.pretraining.trainer import EsmTrainer
 from tests.helpers import ROOT, assert_same, logged, read_json, stopped_at, write_fasta
+from tests.test_formats import needs_the_saving_transformers
 
 HELD = {"lr_scheduler_type": "warmup_constant", "warmup_steps": 2, "save_steps": 2, "save_total_limit": 0}
 
@@ -43,6 +44,7 @@ def test_a_stopped_cooldown_continues_exactly_and_a_finished_one_stays(run, tmp_
     assert "is finished, at step 12" in caplog.text
 
 
+@needs_the_saving_transformers
 def test_a_released_checkpoint_cools_down(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/v1/pretraining", tmp_path / "v1"))
     rate = torch.load("out/checkpoint-2/optimizer.pt")["param_groups"][0]["lr"]

@@ -120,9 +120,11 @@ class IndexedFeed(Feed):
         )
 
     def restore(self, states: States) -> None:
-        if states.keys() - self.generators.states().keys():
+        if missing := states.keys() - self.generators.states().keys():
             before = self.generators.states()
-            self._batches.warm_up(next(iter(self.inner.batch_sampler or ())))
+            indices = next(iter(self.inner.batch_sampler or ()))
+            if missing & _without_sampler(states).keys():  # Workers would inherit a generator that the run never had.
+                self._batches.warm_up(indices)
             self.generators.search()
             self.generators.restore(before)
         self.generators.restore(states)
