@@ -21,6 +21,9 @@ class _InertObject:
     def __init__(self, *_: Any, **__: Any) -> None:
         self.state: Any = {}
 
+    def __call__(self, *_: Any) -> "_InertObject":  # Under hf-lr-extras run, a methodcaller rebuilds the arguments.
+        return _InertObject()
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
