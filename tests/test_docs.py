@@ -30,7 +30,8 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == ["hf-lr-extras"]]
+    ours = [words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == ["hf-lr-extras"]]
+    return [words for words in ours if words[0] != "run"]  # run takes over its process; tests/run has those examples.
 
 
 @pytest.fixture(autouse=True)
