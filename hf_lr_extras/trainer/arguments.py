@@ -1,8 +1,8 @@
 """``TrainingArguments`` whose stock flags also take our names.
 
 A flag that is left out is ``None`` on the way in. Transformers reads its settings from the same fields, so they are
-then filled with the values in effect. ``written_flags`` lists the filled fields, each with what had been typed, and an
-assignment takes its field off that list. Plans are made from the typed flags only.
+then filled with the values in effect. ``written_flags`` lists the filled fields, each with what had been typed and
+its default, and an assignment takes its field off that list. Plans are made from the typed flags only.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from hf_lr_extras.schedules.lengths import Span
 from hf_lr_extras.schedules.shapes import DECAY_SHAPES
 from hf_lr_extras.settings import InputError, parse_mapping, present, unknown
 from hf_lr_extras.trainer import deepspeed_launch
-from hf_lr_extras.trainer.fields import Name, convert_text, flag, plain, stock_flag
+from hf_lr_extras.trainer.fields import Name, convert_text, declared_default, flag, plain, stock_flag
 
 _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
 _OPTIMIZERS = registry.names_by_flag() + registry.stock_names()
@@ -100,25 +100,30 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         typed, before = self.typed_flags(), dict(vars(self))
         super().__post_init__()
         # The class that we extend may set a flag from one of its own, as warmup_steps from warmup_ratio.
-        kept = [name for name in self._written if name not in STOCK_DEFAULTS or getattr(self, name) == before[name]]
-        self.written_flags = {name: {"typed": typed.get(name), "shown": getattr(self, name)} for name in kept}
+        kept = [name for name in self._written if name not in Flags.model_fields or getattr(self, name) == before[name]]
+        self.written_flags = {name: self._written[name] | {"shown": getattr(self, name)} for name in kept}
         self._derived_defaults = {name: plain(getattr(self, name)) for name in LOOP_FLAGS if name not in typed}
         self.fill_from(self.plan())
 
     def _read_typed_flags(self) -> None:
         """Bring every field back to what was typed. In a copy, some fields arrive filled."""
+        written = parse_mapping(self.written_flags, "written_flags")
+        # A copy keeps the original's defaults even in another class, as when TRL makes an SFTConfig of plain arguments.
+        self._copied_defaults = {name: entry["default"] for name, entry in written.items() if "default" in entry}
         filled = {
             name: entry["typed"]
-            for name, entry in parse_mapping(self.written_flags, "written_flags").items()
+            for name, entry in written.items()
             if getattr(self, name) == entry["shown"] and type(getattr(self, name)) is type(entry["shown"])
         }
         self.save_total_limit = None if self.save_total_limit == LIMIT_LEFT_OUT else self.save_total_limit or 0
         self.__dict__.update(filled, written_flags=None)
-        convert_text(self)
-        if str(self.max_steps).startswith("-"):  # That is how transformers says "none".
-            self.max_steps = None
+        convert_text(self, self.flags_to_convert())
         if self.optimizer_config is not None:
             self.optimizer_config = load_optimizer_config(self.optimizer_config)
+
+    def flags_to_convert(self) -> set[str]:
+        """The flags whose values are converted to their annotated types."""
+        return set(self.__dataclass_fields__)
 
     def check(self, plan: Plan) -> None:
         """Refuse flags that this kind of run cannot follow."""
@@ -151,30 +156,40 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         """The flags that were typed or assigned. Those that we do not redeclare count if they are not the default."""
         values = {item.name: getattr(self, item.name) for item in dataclasses.fields(self) if item.init}
         values |= {name: entry["typed"] for name, entry in self._written.items()}
+        if str(values["max_steps"]).startswith("-"):  # That is how transformers says "none".
+            values["max_steps"] = None
         given = {name: plain(value) for name, value in present(values).items() if name != "written_flags"}
         return {name: value for name, value in given.items() if value != self.__dataclass_fields__[name].default}
 
     def fill(self, **values: Any) -> None:
         """Put values in effect into fields, and keep a note of what had been typed there."""
-        typed = self.typed_flags()
+        typed, defaults = self.typed_flags(), self.declared_defaults()
         entries = {name: {"typed": typed.get(name), "shown": value} for name, value in values.items()}
+        for name in entries.keys() & defaults.keys():
+            entries[name]["default"] = defaults[name]
         self.__dict__.update(values, written_flags=self._written | entries)
 
-    def default_flags(self) -> dict[str, Any]:
-        """The values of flags that are left out: those of the class that we are mixed into."""
+    def declared_defaults(self) -> dict[str, Any]:
+        """The defaults of the class that we are mixed into, or of the arguments that these were copied from."""
         bases = [vars(cls).get("__dataclass_fields__", {}) for cls in type(self).__mro__]
         defaults = {}
         for name in (*Flags.model_fields, *LOOP_FLAGS):
-            declared = (base[name].default for base in bases if name in base)
-            real = (plain(each) for each in declared if each not in (None, dataclasses.MISSING, -1, LIMIT_LEFT_OUT))
-            defaults[name] = next(real, None)
-        return defaults | vars(self).get("_derived_defaults", {})
+            declared = (declared_default(base[name]) for base in bases if name in base)
+            defaults[name] = next((each for each in declared if each not in (None, -1, LIMIT_LEFT_OUT)), None)
+        return defaults | vars(self).get("_copied_defaults", {})
+
+    def default_flags(self) -> dict[str, Any]:
+        """The values of flags that are left out."""
+        return self.declared_defaults() | vars(self).get("_derived_defaults", {})
 
     def record(self) -> Record:
         """The record of a new run with these flags."""
         typed = {name: value for name, value in self.typed_flags().items() if name not in NEVER_INHERITED}
         savable = {k: v for k, v in typed.items() if k in Flags.model_fields or isinstance(v, str | int | float)}
-        return Record(savable, self.default_flags())
+        defaults = self.default_flags()
+        if defaults["max_steps"] is not None:  # As in transformers, a default in steps wins over the one in epochs.
+            del defaults["num_train_epochs"]
+        return Record(savable, defaults)
 
     def plan(self) -> Plan:
         return Plan.of(self.record())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Collection
 from enum import Enum
 from typing import Any, get_args
 
@@ -34,7 +35,15 @@ def stock_flag(name: str = "", text: str = "", default: Any = None) -> Any:
     if text:
         return dataclasses.field(default=default, metadata={"help": text.replace("%", "%%")})
     stock = transformers.TrainingArguments.__dataclass_fields__[name]
-    return dataclasses.field(default=default, metadata={"help": stock.metadata.get("help", "")})
+    # HfArgumentParser lets a switch go without a value only if the switch's default is a bool.
+    switch = {"nargs": "?", "const": True} if isinstance(stock.default, bool) else {}
+    return dataclasses.field(default=default, metadata={"help": stock.metadata.get("help", ""), **switch})
+
+
+def declared_default(field: dataclasses.Field) -> Any:
+    """A field's default as a plain value; ``None`` if it has none."""
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return None if default is dataclasses.MISSING else plain(default)
 
 
 def field_types(kind: Any) -> dict[str, set[Any]]:
@@ -44,9 +53,11 @@ def field_types(kind: Any) -> dict[str, set[Any]]:
     return {name: set(get_args(hints[name]) if "|" in str(hints[name]) else [hints[name]]) for name in names}
 
 
-def convert_text(args: Any) -> None:
-    """Give each field its annotated type, and put the default in place of a ``null``."""
+def convert_text(args: Any, names: Collection[str]) -> None:
+    """Give each of these fields its annotated type, and put the default in place of a ``null``."""
     for name, types in field_types(type(args)).items():
+        if name not in names or not types:  # An annotation that is a string gives no types.
+            continue
         value, default = getattr(args, name), args.__dataclass_fields__[name].default
         kind, *others = types - {type(None)} or [None]
         if value is None and types <= _READERS.keys() and default is not dataclasses.MISSING:

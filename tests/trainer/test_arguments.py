@@ -167,6 +167,31 @@ def test_help_lists_our_names():
     assert "radam_8bit" in text and "tanh_restarts" in text and "written_flags" not in text
 
 
+def test_a_switch_needs_no_value_on_the_command_line():
+    line = "--use_cpu --load_best_model_at_end --eval_strategy steps"
+    [args] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(line.split())
+    assert args.load_best_model_at_end is True
+
+
+def test_a_derived_class_has_its_own_defaults(tmp_path):
+    @dataclasses.dataclass
+    class Derived(TrainingArguments):
+        learning_rate: float = 0.02
+        max_steps: int = 2
+        max_length: "int | None" = 512
+
+    trainer = make_trainer(tmp_path, classes=(Trainer, Derived), max_steps=2, max_length=None)
+    trainer.train()
+    assert trainer.rates.first == [0.02, 0.01] and trainer.args.max_length is None
+    assert Derived(use_cpu=True, **esm2(peak_lr=0.5)).learning_rate == 0.5
+
+
+def test_a_length_of_minus_one_can_be_assigned(tmp_path):
+    trainer = make_trainer(tmp_path, num_train_epochs=1)
+    trainer.args.max_steps = -1
+    assert trainer.train().global_step == 5
+
+
 def test_a_mixin_listed_last_is_refused():
     with pytest.raises(TypeError, match="before its other bases"):
         type("Wrong", (transformers.TrainingArguments, ArgumentsMixin), {})
