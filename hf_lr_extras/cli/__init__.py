@@ -2,10 +2,12 @@
 
 import argparse
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 _COMMANDS = {
+    "run": "run any Trainer script unchanged, with our optimizers and schedules",
     "preview": "draw a learning-rate schedule from training flags, a config file or a checkpoint",
     "pretrain": "pretrain, continue or evaluate an ESM-2 protein model",
     "compare": "compare the settings, results and curves of runs",
@@ -34,5 +36,5 @@ def main(argv: list[str] | None = None) -> None:
 
     from hf_lr_extras.cli.flags import plain_errors
 
-    with plain_errors():
+    with nullcontext() if command == "run" else plain_errors():  # A script keeps its own exit status on Ctrl-C.
         import_module(f"{__name__}.{command}").main(argv[1:])
