@@ -29,8 +29,13 @@ class Launch:
 
     script_arguments: list[str]
     plugins: list[str]
-    built_trainer: Any
-    """A flag in shared memory, which the script's process and its workers can all set."""
+    trainer_pipe: tuple[Any, Any] = dataclasses.field(default_factory=lambda: multiprocessing.Pipe(duplex=False))
+    """Holds a message once the script's process or a worker has built a Trainer. Shared memory would not do: Python
+    cannot pass one block of it to a spawned worker twice, and the script may have values in the same block."""
+
+    @property
+    def built_trainer(self) -> bool:
+        return self.trainer_pipe[0].poll()
 
     def patch_this_process(self) -> None:
         patches: _Patches = {
@@ -59,7 +64,8 @@ class Launch:
         def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             from hf_lr_extras.trainer.script_trainer import trainer_class
 
-            self.built_trainer.value = True
+            if not self.built_trainer:
+                self.trainer_pipe[1].send("built")
             return object.__new__(trainer_class(cls))
 
         @wraps(module.Trainer.train)

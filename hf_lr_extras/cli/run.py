@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import builtins
-import multiprocessing
 import os
 import runpy
 import sys
@@ -29,7 +28,7 @@ def main(argv: list[str]) -> None:
     options = _parse(argv)
     program, *arguments = options.command
     try:
-        launch = patching.Launch(arguments, options.plugin, multiprocessing.RawValue("b", False))
+        launch = patching.Launch(arguments, options.plugin)
         launch.patch_this_process()
         atexit.register(_warn_if_no_trainer_was_built, program, launch, os.getpid())
         (_run_module if options.is_module else _run_script)(program, arguments)
@@ -83,7 +82,7 @@ def _new_main_module(argv: list[str], import_folder: str) -> dict[str, Any]:
 
 
 def _warn_if_no_trainer_was_built(program: str, launch: patching.Launch, process_id: int) -> None:
-    if os.getpid() == process_id and not launch.built_trainer.value:
+    if os.getpid() == process_id and not launch.built_trainer:
         print(  # Not through the logger, which the script may have silenced.
             f"Warning: {program} built no Trainer that hf-lr-extras could reach, so our flags had no effect. If it "
             "starts the training as another command, put hf-lr-extras run in that command.",

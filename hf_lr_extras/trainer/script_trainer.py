@@ -50,13 +50,14 @@ class ScriptTrainerMixin(TrainerMixin):
                 raise InputError(f"optim is {kind.name}, but the script builds its own {type(built).__name__}")
         return optimizer
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
-        is_given = self.lr_scheduler is not None and not isinstance(self.lr_scheduler, Scheduler)
-        if is_given and self._is_running:
-            needs_ours = {"cooldown", "lr_groups", "layerwise_lr_decay"} & self.plan.typed.keys()
-            if flag := "lr_scheduler_type" if self.plan.schedule else min(needs_ours, default=None):
+    def train_from(self, *args: Any, **kwargs: Any) -> Any:
+        is_ours = self._created_lr_scheduler or isinstance(self.lr_scheduler, Scheduler)
+        if self.lr_scheduler is not None and not is_ours:
+            ignored = [name for name in ("cooldown", "lr_groups", "layerwise_lr_decay") if name in self.plan.typed]
+            if self.plan.schedule or ignored:
+                flag = ignored[0] if ignored else "lr_scheduler_type"
                 raise InputError(f"{flag} would have no effect, because the script builds its own scheduler")
-        return super().create_scheduler(num_training_steps, optimizer)
+        return super().train_from(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle as the script's class, since this subclass cannot be imported."""

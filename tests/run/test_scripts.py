@@ -117,16 +117,19 @@ def test_two_ranks_resume_exactly(run):
 
 
 def test_a_spawned_process_is_reached_too(run):
-    """The spawned process imports transformers afresh, and parses our flags as it imports the script."""
+    """The spawned process imports transformers afresh, and parses our flags as it imports the script.
+
+    It is handed shared memory, as our data workers are.
+    """
     spawning = """
 if __name__ == "__main__":
     import multiprocessing
-    worker = multiprocessing.get_context("spawn").Process(target=main)
+    worker = multiprocessing.get_context("spawn").Process(target=main, args=[multiprocessing.RawValue("b")])
     worker.start()
     worker.join()
     sys.exit(worker.exitcode)
 """
-    Path("spawning.py").write_text(PLAIN.read_text().replace('if __name__ == "__main__":', "def main():") + spawning)
+    Path("spawning.py").write_text(PLAIN.read_text().replace('if __name__ == "__main__":', "def main(_):") + spawning)
     assert "built no Trainer" not in run("spawning.py", *flags(**QUIET, **LOOP, **OURS, output_dir="out"))
     assert_our_flags_worked("out")
 
