@@ -186,10 +186,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         """The record of a new run with these flags."""
         typed = {name: value for name, value in self.typed_flags().items() if name not in NEVER_INHERITED}
         savable = {k: v for k, v in typed.items() if k in Flags.model_fields or isinstance(v, str | int | float)}
-        defaults = self.default_flags()
-        if defaults["max_steps"] is not None:  # As in transformers, a default in steps wins over the one in epochs.
-            del defaults["num_train_epochs"]
-        return Record(savable, defaults)
+        return Record(savable, self.default_flags())
 
     def plan(self) -> Plan:
         return Plan.of(self.record())

@@ -114,8 +114,5 @@ def _has_generated_init(cls: Any) -> bool:
     if not issubclass(cls, transformers.TrainingArguments):
         return False
     _, *parameters = inspect.signature(cls.__init__).parameters
-    return (
-        {field.name for field in dataclasses.fields(cls) if field.init}
-        <= set(parameters)
-        <= cls.__dataclass_fields__.keys()
-    )
+    fields = {field.name for field in dataclasses.fields(cls) if field.init}
+    return fields <= set(parameters) <= cls.__dataclass_fields__.keys()  # The last also has each InitVar.

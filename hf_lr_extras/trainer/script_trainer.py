@@ -87,6 +87,4 @@ def warn_of_dropped_flags(command_line: list[str], args: Any) -> None:
     received = record_of(args).typed
     for name, value in present(vars(parser.parse_known_args(command_line)[0])).items():
         if name not in received or (name in _NAMING_FLAGS and received[name] != value):
-            logger.warning(
-                "The script did not pass --%s on to its TrainingArguments, so hf-lr-extras ignores it.", name
-            )
+            logger.warning("The script did not pass --%s to its TrainingArguments, so hf-lr-extras ignores it.", name)
