@@ -34,9 +34,9 @@ class PendingSplit:
     partner at once, and the parameters move later.
     """
 
-    def __init__(self, groups: Callable[[], list[dict[str, Any]]], model: nn.Module) -> None:
-        """``groups`` returns the list of groups, which loading a state replaces."""
-        self._groups, self.model = groups, model
+    def __init__(self, get_groups: Callable[[], list[dict[str, Any]]], model: nn.Module) -> None:
+        """``get_groups`` returns the list of groups, which loading a state replaces."""
+        self._get_groups, self.model = get_groups, model
         self.roles: dict[str, Role] | None = None
         groups = []
         for group in self.groups:
@@ -49,7 +49,7 @@ class PendingSplit:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return self._groups()
+        return self._get_groups()
 
     def _record_roles(self, roles: dict[str, Role]) -> None:
         self.roles = {plain_name(name): role for name, role in roles.items()}

@@ -40,7 +40,7 @@ def keep_optimizer_when_offloading(state: Any, optimizer: Any) -> None:
 def skip_bad_steps(engine: Any) -> None:
     """Make the engine skip a step whose gradient is not finite, and say so in its optimizer's ``overflow``."""
     optimizer = engine.optimizer
-    if hasattr(optimizer, "check_grad_overflow"):  # ZeRO-1 and ZeRO-2 have it off in fp32, and in bf16 before 0.20.
+    if hasattr(optimizer, "check_grad_overflow"):  # ZeRO-1 and ZeRO-2 have it off in fp32, and in bf16 on 0.19.0.
         optimizer.check_grad_overflow = True
     elif not hasattr(optimizer, "overflow"):  # Stage 0 in fp32, and stage 1 with fp32 accumulation of bf16 gradients.
         optimizer.overflow, optimizer.step = False, partial(_step_if_finite, engine, optimizer.step)

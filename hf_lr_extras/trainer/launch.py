@@ -8,6 +8,7 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
+from hf_lr_extras.optim.transfer import to_device
 from hf_lr_extras.settings import InputError
 
 
@@ -18,14 +19,9 @@ def on_any_process(flags: Sequence[bool | Tensor], device: torch.device) -> list
     """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return list(map(bool, flags))
-    votes = torch.stack([to_device_soon(torch.as_tensor(flag).int(), device) for flag in flags])
+    votes = torch.stack([to_device(torch.as_tensor(flag).int(), device) for flag in flags])
     torch.distributed.all_reduce(votes)
     return [count > 0 for count in votes.tolist()]
-
-
-def to_device_soon(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a small tensor without waiting for the device's queue. Only CUDA reads the source before it returns."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def check_launch(world_size: int) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_lr_extras.esm.model.packed import to_device
+from hf_lr_extras.optim.transfer import to_device
 
 _SCORES_IN_CACHE = 1 << 21
 

@@ -8,13 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_lr_extras.esm.model.alphabets import PAD
-
-
-def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """Only a copy from pinned memory to CUDA is safe without blocking. Elsewhere the source might be freed first."""
-    if tensor.is_cpu and torch.device(device).type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+from hf_lr_extras.optim.transfer import to_device
 
 
 def places_within(lengths: np.ndarray) -> np.ndarray:

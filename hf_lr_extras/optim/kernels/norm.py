@@ -32,7 +32,7 @@ def _sorted_by_kind(tensors: list[Tensor]) -> list[tuple[list[Tensor], Any]]:
 
 def global_norm(tensors: list[Tensor], kernel: str) -> Tensor:
     """The 2-norm of all tensors, summed over the processes that hold the shards of a DTensor."""
-    sums = []
+    sums: list[Tensor] = []
     for shards, sharding in [(tensors, None)] if _are_plain_and_alike(tensors) else _sorted_by_kind(tensors):
         total = choice.squared_norm(kernel, shards)
         if sharding is not None:

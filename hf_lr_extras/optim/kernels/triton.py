@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from hf_lr_extras.optim.kernels import formats, work
+from hf_lr_extras.optim.transfer import to_device
 
 try:
     os.makedirs(triton.knobs.cache.dir, exist_ok=True)
@@ -188,8 +189,6 @@ def launch_options(dtype: torch.dtype, bits: int) -> dict:
 def run(batch: work.Batch) -> None:
     options = launch_options(batch.dtype, batch.bits)
     tiles = -(-batch.table[:, work.SIZE] // options["TILE"])
-    table = torch.from_numpy(np.concatenate([batch.table.ravel(), tiles.cumsum() - tiles]))
-    if batch.device.type == "cuda":  # From pinned memory the copy does not wait for the device.
-        table = table.pin_memory().to(batch.device, non_blocking=True)
+    table = to_device(torch.from_numpy(np.concatenate([batch.table.ravel(), tiles.cumsum() - tiles])), batch.device)
     with torch.cuda.device_of(table):
         update_kernel[(int(tiles.sum()),)](table, len(tiles), batch.grad_factor, *batch.coefficients, **options)

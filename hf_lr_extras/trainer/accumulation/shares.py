@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_lr_extras.optim.transfer import to_device
 from hf_lr_extras.trainer.accumulation.counts import Counted
-from hf_lr_extras.trainer.launch import to_device_soon
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Shares:
     def of(cls, columns: list[dict[Counted, Any]], ways: list[Counted], accelerator: Any, ranks: int) -> "Shares":
         cells = [column.get(way, 0) for way in ways for column in columns]
         counts = torch.tensor([0 if isinstance(cell, Tensor) else cell for cell in cells], dtype=torch.float32)
-        counts = to_device_soon(counts, accelerator.device)
+        counts = to_device(counts, accelerator.device)
         if places := [place for place, cell in enumerate(cells) if isinstance(cell, Tensor)]:
-            counted = torch.stack([to_device_soon(cells[place], counts.device).float() for place in places])
-            counts.index_copy_(0, to_device_soon(torch.tensor(places), counts.device), counted)
+            counted = torch.stack([to_device(cells[place], counts.device).float() for place in places])
+            counts.index_copy_(0, to_device(torch.tensor(places), counts.device), counted)
         counts = counts.view(len(ways), len(columns))
         return cls(ways, counts, accelerator.reduce(counts.sum(1), "sum") if ranks > 1 else counts.sum(1), ranks)
 

@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
+from hf_lr_extras.optim.transfer import to_device
 from hf_lr_extras.trainer.accumulation import sums
 from hf_lr_extras.trainer.accumulation.counts import (
     ITEMS,
@@ -22,7 +23,7 @@ from hf_lr_extras.trainer.accumulation.counts import (
 )
 from hf_lr_extras.trainer.accumulation.shares import MicroBatches, Shares
 from hf_lr_extras.trainer.accumulation.terms import Term, loss_terms
-from hf_lr_extras.trainer.launch import on_any_process, to_device_soon
+from hf_lr_extras.trainer.launch import on_any_process
 from hf_lr_extras.trainer.overriding import overriding
 
 _AFTER_ALL_OTHERS = 10
@@ -156,7 +157,7 @@ class LossWeighting:
         self.has_differed[key] = has_differed = ~equal | self.has_differed.get(key, False)
         shifts, inputs = self.trainer.loss_shifts_labels, tensors_in(batches[column])
         precedences = torch.tensor([float(precedence(way, number, term, inputs, shifts)) for way in shares.ways])
-        precedences = to_device_soon(precedences, shares.counts.device)
+        precedences = to_device(precedences, shares.counts.device)
         precedences = (precedences + _AFTER_ALL_OTHERS * has_differed).where(equal, torch.inf)
         return shares.best_weight(precedences, column, otherwise)
 
