@@ -1,5 +1,6 @@
 """Counting on the CPU what a GPU would pay: waits for the device, collectives and memory."""
 
+import gc
 from collections import Counter
 from contextlib import ExitStack
 from itertools import accumulate
@@ -62,6 +63,7 @@ class CostOfAStep(transformers.TrainerCallback):
 
 def peak_bytes(function):
     """The most that torch's allocator held during the call, beyond what it held before."""
+    gc.collect()  # Freeing what an earlier measurement allocated would count as a gain.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()
     changes = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
