@@ -8,8 +8,11 @@ its default, and an assignment takes its field off that list. Plans are made fro
 import argparse
 import dataclasses
 import inspect
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from enum import Enum
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Self
 
 import transformers
@@ -34,6 +37,7 @@ _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
 _OPTIMIZERS = registry.names_by_flag() + registry.stock_names()
 LIMIT_LEFT_OUT = -999
 """The default of ``save_total_limit``, for which ``None`` already means that every checkpoint is kept."""
+_LEFT_OUT = (None, -1, LIMIT_LEFT_OUT)
 
 
 @dataclass
@@ -72,14 +76,20 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     cooldown: float | str | None = flag("With a checkpoint: go from its rate down to 0 over this length, and end.")
     cooldown_shape: str | None = flag(f"One of {', '.join(DECAY_SHAPES)}. Default: linear.")
     ema_decay: float | str | None = flag('Evaluate and save a running average of the weights: a decay, or "auto".')
-    # As a field, it survives to_dict() and dataclasses.replace().
+    # For each filled field, "typed" is the user's value or None, and "shown" is the value in effect. As a field, the
+    # list survives to_dict() and dataclasses.replace().
     written_flags: dict | str | None = flag(argparse.SUPPRESS)
+
+    _subclass_defaults = {}  # type: dict[str, Any]  # noqa: RUF012 (an annotation would make it a flag)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         order = cls.__mro__
         if transformers.TrainingArguments in order[: order.index(ArgumentsMixin)]:
             raise TypeError(f"{cls.__name__} must list ArgumentsMixin before its other bases")
+        cls._subclass_defaults = cls._subclass_defaults | _take_defaults(cls)
+        if "__post_init__" in vars(cls):
+            cls.__post_init__ = _with_defaults_filled(cls.__post_init__)  # type: ignore[method-assign]
         if not inspect.get_annotations(cls):  # A bare `class Config(ArgumentsMixin, Other): pass` needs no decorator.
             dataclass(cls)
 
@@ -175,16 +185,17 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         defaults = {}
         for name in (*Flags.model_fields, *LOOP_FLAGS):
             declared = (declared_default(base[name]) for base in bases if name in base)
-            defaults[name] = next((each for each in declared if each not in (None, -1, LIMIT_LEFT_OUT)), None)
-        return defaults | vars(self).get("_copied_defaults", {})
+            defaults[name] = next((each for each in declared if each not in _LEFT_OUT), None)
+        return defaults | self._subclass_defaults | vars(self).get("_copied_defaults", {})
 
     def default_flags(self) -> dict[str, Any]:
         """The values of flags that are left out."""
         return self.declared_defaults() | vars(self).get("_derived_defaults", {})
 
-    def record(self) -> Record:
-        """The record of a new run with these flags."""
-        typed = {name: value for name, value in self.typed_flags().items() if name not in NEVER_INHERITED}
+    def record(self, resumes: bool = False) -> Record:
+        """The record of these flags. A subclass's defaults count as typed in a new run, and yield to a resumed one."""
+        typed = self.typed_flags() if resumes else self._subclass_defaults | self.typed_flags()
+        typed = {name: value for name, value in typed.items() if name not in NEVER_INHERITED}
         savable = {k: v for k, v in typed.items() if k in Flags.model_fields or isinstance(v, str | int | float)}
         return Record(savable, self.default_flags())
 
@@ -203,7 +214,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
             values["warmup_steps"] = float(warmup.amount) if warmup.is_plain_number else warmup.text
         for name, enum in (("optim", OptimizerNames), ("lr_scheduler_type", SchedulerType)):
             values[name] = enum(values[name]) if values[name] in list(enum) else Name(values[name])
-        if "optim" not in typed:  # By its type, a copy tells the default from the same name when it is typed.
+        if "optim" not in typed:  # As a Name, a copy can tell the default from the same optimizer when it is typed.
             values["optim"] = Name(plain(values["optim"]))
         by_epochs = plan.flags.max_steps is None and plan.record.cooldown is None
         self.fill(**values | {"max_steps": -1 if by_epochs or plan.steps is None else plan.steps})
@@ -250,10 +261,42 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         return {name: plain(value) for name, value in super().to_dict().items()} | {"written_flags": written}
 
 
-def record_of(args: Any) -> Record:
-    """The record of a new run with our arguments, or with stock ones, in which every flag counts as typed."""
+def _unset(name: str) -> Any:
+    """What a field holds on the way in if its flag is left out."""
+    return LIMIT_LEFT_OUT if name == "save_total_limit" else None
+
+
+def _take_defaults(cls: type) -> dict[str, Any]:
+    """Replace the defaults that a subclass declares for inherited flags with "left out", and return them."""
+    taken = {}
+    for name in vars(cls).keys() & inspect.get_annotations(cls).keys() & {*Flags.model_fields, *LOOP_FLAGS}:
+        declared = vars(cls)[name]
+        field = copy(declared) if isinstance(declared, dataclasses.Field) else dataclasses.field(default=declared)
+        if field.init and (default := declared_default(field)) not in _LEFT_OUT:
+            field.default, field.default_factory = _unset(name), dataclasses.MISSING
+            taken[name] = default
+            setattr(cls, name, field)
+    return taken
+
+
+def _with_defaults_filled(post_init: Callable[..., None]) -> Callable[..., None]:
+    """A subclass's ``__post_init__`` may read a flag before it calls ours, so it finds the defaults in place."""
+
+    @wraps(post_init)
+    def filled(args: Any, *init_vars: Any) -> None:
+        defaults = args.declared_defaults() | {"max_steps": args.declared_defaults()["max_steps"] or -1}
+        left_out = {name: value for name, value in defaults.items() if getattr(args, name) == _unset(name)}
+        entries = {name: {"typed": None, "shown": value} for name, value in left_out.items()}
+        vars(args).update(left_out, written_flags=entries | parse_mapping(args.written_flags, "written_flags"))
+        post_init(args, *init_vars)
+
+    return filled
+
+
+def record_of(args: Any, resumes: bool = False) -> Record:
+    """The record of our arguments, or of stock ones, in which every flag counts as typed."""
     if isinstance(args, ArgumentsMixin):
-        return args.record()
+        return args.record(resumes)
     typed = present({name: plain(getattr(args, name, None)) for name in (*Flags.model_fields, *LOOP_FLAGS)})
     return Record({name: value for name, value in typed.items() if (name, value) != ("max_steps", -1)}, {})
 

@@ -18,7 +18,7 @@ _IN_DEEPSPEEDS_CONFIG = ("per_device_train_batch_size", "gradient_accumulation_s
 
 def plan_of_trainer(trainer: Any, run: Record | None = None) -> Plan:
     """The plan of a new run, or of one that goes on from the record ``run``."""
-    given = record_of(trainer.args)
+    given = record_of(trainer.args, resumes=run is not None)
     if run is None:
         optim, optim_args = given.defaults.get("optim", ""), given.typed.get("optim_args")
         optim = registry.default_for(optim, optim_args, precision.lacks_fp32_copy(trainer))
@@ -63,7 +63,7 @@ def _inheritable(trainer: Any) -> set[str]:
 
 def log_inheritance(trainer: Any, run: Record, plan: Plan) -> None:
     """Say which flags were changed, which were left out and kept, and which could not be kept."""
-    given, now = record_of(trainer.args), plan.record.values
+    given, now = record_of(trainer.args, resumes=True), plan.record.values
     comparable = Record({name: value for name, value in run.typed.items() if name in Flags.model_fields}, run.values)
     typed = {name: value for name, value in given.typed.items() if name in run.values}
     if changes := inheritance.describe_changes(comparable, typed, plan.record):

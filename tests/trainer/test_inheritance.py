@@ -147,3 +147,28 @@ def test_a_subclasss_default_length_holds(tmp_path):
     short = dataclasses.make_dataclass("Short", [("max_steps", int, 3)], bases=(TrainingArguments,))
     args = short(tmp_path, use_cpu=True, save_strategy="no")
     assert Trainer(tiny_model(), args, None, examples()).train().global_step == 3
+
+
+@dataclasses.dataclass
+class OwnDefaults(TrainingArguments):
+    learning_rate: float = 1e-3
+    warmup_steps: int = dataclasses.field(default=4, metadata={"help": "Ours."})
+    rows_per_step: int = 16
+
+    def __post_init__(self):
+        self.gradient_accumulation_steps = self.rows_per_step // self.per_device_train_batch_size
+        super().__post_init__()
+
+
+def test_a_subclass_reads_defaults_and_its_own_yield_to_the_run_unless_they_are_typed(tmp_path):
+    def rates(folder, start=None, **flags):
+        args = OwnDefaults(tmp_path / folder, use_cpu=True, disable_tqdm=True, **flags)
+        Trainer(tiny_model(), args, None, examples(), callbacks=[seen := Rates()]).train(start)
+        assert args.gradient_accumulation_steps == 2
+        return seen.first
+
+    first = rates("run", learning_rate=0.1, lr_scheduler_type="esm2", max_steps=4, save_steps=2)
+    assert first == pytest.approx([0, 0.025, 0.05, 0.075])
+    start = str(tmp_path / "run/checkpoint-2")
+    assert rates("kept", start) == first[2:]
+    assert rates("typed", start, learning_rate=1e-3) == pytest.approx([5e-4, 7.5e-4])

@@ -99,15 +99,7 @@ class PretrainArguments(TrainingArguments):
     run_defaults: dict | None = flag(argparse.SUPPRESS)
     """The defaults in the run's record. Without them, those of a new run with these flags hold."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.n_gpu > 1:
-            raise InputError(
-                f"{self.n_gpu} GPUs are visible to one process. Use them all with `accelerate launch --multi_gpu -m "
-                "hf_lr_extras.esm`, or choose one with CUDA_VISIBLE_DEVICES"
-            )
-
-    def record(self) -> Record:
+    def record(self, resumes: bool = False) -> Record:
         typed = self.typed_flags()
         return Record(typed, typed.pop("run_defaults")) if "run_defaults" in typed else recipes.new_record(typed)
 

@@ -24,6 +24,11 @@ from hf_lr_extras.trainer.checkpoints.saving import resuming_processes
 def pretrain(command: Command, args: PretrainArguments, started: float) -> None:
     """Train, continue or evaluate. A length in time counts from ``started``, a reading of ``time.monotonic``."""
     launch.check_launch(args.world_size)
+    if args.n_gpu > 1:
+        raise InputError(
+            f"{args.n_gpu} GPUs are visible to one process. Use them all with `accelerate launch --multi_gpu -m "
+            "hf_lr_extras.esm`, or choose one with CUDA_VISIBLE_DEVICES"
+        )
     if command.only_evaluates:
         return _evaluate(command, args)
     if not command.continues_folder:
