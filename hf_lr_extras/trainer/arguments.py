@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum
@@ -193,10 +194,14 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         return self.declared_defaults() | vars(self).get("_derived_defaults", {})
 
     def record(self, resumes: bool = False) -> Record:
-        """The record of these flags. A subclass's defaults count as typed in a new run, and yield to a resumed one."""
-        typed = self.typed_flags() if resumes else self._subclass_defaults | self.typed_flags()
+        """The record of these flags, for a new run or for one that ``resumes``."""
+        typed = self.typed_flags()
         typed = {name: value for name, value in typed.items() if name not in NEVER_INHERITED}
         savable = {k: v for k, v in typed.items() if k in Flags.model_fields or isinstance(v, str | int | float)}
+        if self._subclass_defaults and not resumes:
+            # As if typed, a subclass's warm-up also holds under a schedule that has a default of its own.
+            with suppress(InputError):  # Where a setting such as peak_lr contradicts them, they stay mere defaults.
+                return Plan.of(Record(self._subclass_defaults | savable, self.default_flags())).record
         return Record(savable, self.default_flags())
 
     def plan(self) -> Plan:
@@ -269,7 +274,8 @@ def _unset(name: str) -> Any:
 def _take_defaults(cls: type) -> dict[str, Any]:
     """Replace the defaults that a subclass declares for inherited flags with "left out", and return them."""
     taken = {}
-    for name in vars(cls).keys() & inspect.get_annotations(cls).keys() & {*Flags.model_fields, *LOOP_FLAGS}:
+    inherited = transformers.TrainingArguments.__dataclass_fields__.keys() & {*Flags.model_fields, *LOOP_FLAGS}
+    for name in vars(cls).keys() & inspect.get_annotations(cls).keys() & inherited:
         declared = vars(cls)[name]
         field = copy(declared) if isinstance(declared, dataclasses.Field) else dataclasses.field(default=declared)
         if field.init and (default := declared_default(field)) not in _LEFT_OUT:
