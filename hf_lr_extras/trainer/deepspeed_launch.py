@@ -5,11 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import compare_versions
 
 from hf_lr_extras.optim.kernels.state import gradients
 from hf_lr_extras.optim.zero import Partition
 from hf_lr_extras.settings import InputError, parse_mapping, read_mapping
 from hf_lr_extras.trainer.launch import on_any_process
+
+_ZERO_3_ALWAYS_CHECKS = "0.20.4"
+"""From this release on, ZeRO-3 skips bad steps in every precision. In 0.19.0 it does so only in fp16."""
 
 
 def zero_stage(state: Any) -> int | None:
@@ -42,8 +46,16 @@ def skip_bad_steps(engine: Any) -> None:
     optimizer = engine.optimizer
     if hasattr(optimizer, "check_grad_overflow"):  # ZeRO-1 and ZeRO-2 have it off in fp32, and in bf16 on 0.19.0.
         optimizer.check_grad_overflow = True
+    elif engine.zero_optimization_stage() == 3:
+        if not engine.fp16_enabled() and compare_versions("deepspeed", "<", _ZERO_3_ALWAYS_CHECKS):
+            optimizer.step = partial(_check_and_step, optimizer, optimizer.step)
     elif not hasattr(optimizer, "overflow"):  # Stage 0 in fp32, and stage 1 with fp32 accumulation of bf16 gradients.
         optimizer.overflow, optimizer.step = False, partial(_step_if_finite, engine, optimizer.step)
+
+
+def _check_and_step(optimizer: Any, step: Any) -> None:
+    optimizer.check_overflow()
+    step()
 
 
 def _step_if_finite(engine: Any, step: Any) -> None:
