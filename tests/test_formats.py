@@ -31,6 +31,7 @@ from tests.helpers import (
 
 SAVED = ROOT / "tests" / "data" / "v1"
 SAVED_2 = SAVED.with_name("v2")
+SAVED_3 = SAVED.with_name("v3")
 needs_the_saving_transformers = pytest.mark.skipif(
     Version(transformers.__version__) < Version("5.27"),
     reason="the run was saved with transformers 5.27, whose names an earlier one lacks",
@@ -152,3 +153,20 @@ def test_an_old_checkpoint_of_the_trainer_goes_on_with_no_flag_repeated(tmp_path
     Trainer(model, args, random_masks, examples()).train(str(SAVED_2 / "muon"))
     final = load_file(SAVED_2 / "muon_final.safetensors")
     torch.testing.assert_close(saved_weights(tmp_path / "checkpoint-10"), final, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["muon_bf16", "averaged_bf16"])
+def test_a_checkpoint_of_version_3_gives_back_the_weights_that_its_run_trained_on(tmp_path, name):
+    model, seen = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1).bfloat16(), {}
+    trainer = make_trainer(tmp_path, model)
+    trainer.rates.on_train_begin = lambda *_, **__: seen.update({k: p.clone() for k, p in model.named_parameters()})
+    trainer.train(str(SAVED_3 / name))
+    torch.testing.assert_close(seen, load_file(SAVED_3 / f"{name}_raw.safetensors"), rtol=0, atol=0)
+    assert trainer.rates.first == pytest.approx([0.003, 0.002, 0.001])
+
+
+@needs_the_saving_transformers
+def test_a_cooldown_of_version_3_ends_as_it_would_have(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED_3 / "pretraining", tmp_path / "copy"))
+    main(["pretrain", "--output_dir=cooled", "--train_file=proteins.fasta"])
+    torch.testing.assert_close(saved_weights("cooled"), load_file("final.safetensors"), rtol=0, atol=2e-5)

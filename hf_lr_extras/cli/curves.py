@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.optim.registry import OPTIMIZERS
 from hf_lr_extras.plan import advice, inheritance, stock
-from hf_lr_extras.plan.continuation import going_on
+from hf_lr_extras.plan.continuation import with_checkpoint
 from hf_lr_extras.plan.cooldown import Cooldown
 from hf_lr_extras.plan.flags import Flags
 from hf_lr_extras.plan.plan import Plan
@@ -101,10 +101,10 @@ def _plan(saved: SavedFlags, typed: dict[str, Any], pretraining: bool) -> Plan:
         plan = recipes.checked_plan(recipes.new_record(flags)) if pretraining else Plan.of(Record(flags, {}))
     if per_epoch:
         per_epoch = number(per_epoch)
-        plan = plan.noting(steps_per_epoch=Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch)
+        plan = plan.with_record(steps_per_epoch=Fraction(per_epoch) if isinstance(per_epoch, float) else per_epoch)
     if plan.flags.cooldown is not None and not saved.checkpoint:
         raise InputError("cooldown starts from a checkpoint; give one as the first argument")
-    plan = going_on(plan, saved.checkpoint.progress() if saved.checkpoint else None)
+    plan = with_checkpoint(plan, saved.checkpoint.progress() if saved.checkpoint else None)
     if plan.timeline.needs_speed:
         raise InputError("max_steps is a time, which only a run can turn into steps; give steps or tokens to preview")
     if plan.steps is None and ("num_train_epochs" in flags or "max_steps" in flags):

@@ -1,8 +1,9 @@
 """The running average of a model's trainable weights."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,18 @@ from torch import Tensor, nn
 from hf_lr_extras.ema import exchange
 from hf_lr_extras.ema.window import share_of_newest
 from hf_lr_extras.optim.groups import plain_name
-from hf_lr_extras.optim.kernels import formats
+from hf_lr_extras.optim.kernels import choice, formats
 from hf_lr_extras.optim.kernels.state import local
+
+_BYTES = attrgetter("nbytes")
+
+
+class _Alike(NamedTuple):
+    """Weights of one dtype on one device, with their averages."""
+
+    params: list[Tensor]
+    averages: list[Tensor]
+    is_sharded: bool
 
 
 class WeightAverage:
@@ -24,6 +35,13 @@ class WeightAverage:
         """The average of each weight; or while ``is_in_model``, the raw weight."""
         self.is_in_model = False
         self.updates = self.last_averaged = 0
+        alike: dict[Any, _Alike] = {}
+        for param, average in zip(self.params.values(), self.held.values(), strict=True):
+            is_sharded = hasattr(param, "to_local")
+            group = alike.setdefault((average.device, param.dtype, is_sharded), _Alike([], [], is_sharded))
+            group.params.append(param)
+            group.averages.append(average)
+        self._alike = list(alike.values())
 
     @torch.no_grad()
     def update(self, optimizer_state: Mapping[Tensor, Any]) -> None:
@@ -32,16 +50,20 @@ class WeightAverage:
         if not (share := share_of_newest(self.decay, self.updates, self.last_averaged)):
             return
         self.last_averaged = self.updates
-        alike: dict[Any, list[tuple[Tensor, ...]]] = defaultdict(list)
-        for param, average in zip(self.params.values(), self.held.values(), strict=True):
-            remainder = optimizer_state.get(param, {}).get("remainder") if param.dtype != average.dtype else None
-            parts = (average, local(param)) if remainder is None else (average, local(param), local(remainder))
-            alike[average.device, param.dtype, len(parts)].append(parts)
-        for (_, dtype, _), pieces in alike.items():
-            if dtype in formats.DROPPED_BITS:
-                _move_towards_16_bit(pieces, share)
+        for group in self._alike:
+            weights = list(map(local, group.params)) if group.is_sharded else group.params
+            has_remainders = weights[0].dtype in formats.DROPPED_BITS
+            states = [optimizer_state.get(param, ()) for param in group.params] if has_remainders else []
+            if any("remainder" in state for state in states):
+                # A weight that has had no gradient yet has no remainder either.
+                pairs = zip(states, weights, strict=True)
+                remainders = [
+                    local(s["remainder"]) if "remainder" in s else torch.zeros_like(w, dtype=torch.int16)
+                    for s, w in pairs
+                ]
+                _move(share, group.averages, weights, remainders)
             else:
-                torch._foreach_lerp_(*zip(*pieces, strict=True), share)  # type: ignore[call-overload]
+                _move(share, group.averages, weights)
 
     @torch.no_grad()
     def show(self, in_model: bool) -> None:
@@ -56,6 +78,20 @@ class WeightAverage:
 
 def _zeros_for(weight: Tensor) -> Tensor:
     return torch.zeros(weight.shape, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
+
+
+def _move(share: float, averages: list[Tensor], *stored: list[Tensor]) -> None:
+    """Move each average by ``share`` towards its exact weight. ``stored`` is the weights, and perhaps remainders."""
+    first, tensors = stored[0][0], list(chain(*stored))
+    kernels = choice.numba_for(averages[0].device, first.dtype)
+    # The kernel gets addresses, and a weight may have been resized or cast since the average was made.
+    sizes = [average.numel() * first.itemsize for average in averages] * len(stored)
+    if kernels and first.is_cpu and list(map(_BYTES, tensors)) == sizes and all(map(Tensor.is_contiguous, tensors)):
+        kernels.move_average(share, averages, *stored)
+    elif first.dtype in formats.DROPPED_BITS:
+        _move_towards_16_bit(list(zip(averages, *stored, strict=True)), share)
+    else:
+        torch._foreach_lerp_(averages, stored[0], share)
 
 
 def _move_towards_16_bit(pieces: list[tuple[Tensor, ...]], share: float) -> None:

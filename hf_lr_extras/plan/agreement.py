@@ -11,7 +11,7 @@ from hf_lr_extras.schedules import SCHEDULES, STOCK_SCHEDULES, Schedule
 from hf_lr_extras.schedules.curves import Constant, Esm2
 from hf_lr_extras.settings import InputError, parse_mapping, present, unknown
 
-Claims = dict[str, Any]
+ValuesBySource = dict[str, Any]
 """One setting's value from each source, such as a flag or ``optim_args``; ``None`` where a source omits it."""
 
 
@@ -23,16 +23,16 @@ class ChosenOptimizer(NamedTuple):
     """The values in effect of the flags that feed the optimizer."""
 
 
-def agreed(what: str, claims: Claims) -> Any:
+def agreed(what: str, by_source: ValuesBySource) -> Any:
     """The one value that all places give for a setting; ``None`` if none gives any."""
-    (place, value), *others = present(claims).items() or [("", None)]
+    (place, value), *others = present(by_source).items() or [("", None)]
     for other_place, other in others:
         if other != value:
             raise InputError(f"{what} is given twice: {place} says {value}, but {other_place} says {other}")
     return value
 
 
-def choose_schedule(flags: Flags, typed: Claims, config: OptimizerConfig | None) -> tuple[str, Schedule | None]:
+def choose_schedule(flags: Flags, typed: ValuesBySource, config: OptimizerConfig | None) -> tuple[str, Schedule | None]:
     """The schedule's name, and the schedule unless transformers builds it."""
     name, settings = flags.lr_scheduler_type, parse_mapping(flags.lr_scheduler_kwargs, "lr_scheduler_kwargs")
     if name not in SCHEDULES and name not in STOCK_SCHEDULES:
@@ -40,8 +40,8 @@ def choose_schedule(flags: Flags, typed: Claims, config: OptimizerConfig | None)
     if config is None:
         return name, SCHEDULES[name].parse(settings, f"lr_scheduler_kwargs of {name}") if name in SCHEDULES else None
 
-    claims = {"lr_scheduler_type": typed.get("lr_scheduler_type"), "optimizer_config": config.schedule}
-    name = agreed("the schedule", claims)
+    by_source = {"lr_scheduler_type": typed.get("lr_scheduler_type"), "optimizer_config": config.schedule}
+    name = agreed("the schedule", by_source)
     kind, fixed = (Constant, {"warmup_steps": 0}) if name == "constant" else (SCHEDULES[name], {})
     schedule = kind.parse(config.schedule_settings | fixed, f"optimizer_config: {name}")
     own = {key: getattr(schedule, key) for key in schedule.model_fields_set}
@@ -52,7 +52,7 @@ def choose_schedule(flags: Flags, typed: Claims, config: OptimizerConfig | None)
 
 
 def choose_optimizer(
-    flags: Flags, typed: Claims, config: OptimizerConfig | None, schedule: Schedule | None
+    flags: Flags, typed: ValuesBySource, config: OptimizerConfig | None, schedule: Schedule | None
 ) -> ChosenOptimizer:
     name = agreed("the optimizer", {"optim": typed.get("optim"), "optimizer_config": config and config.optimizer})
     name = name or flags.optim
@@ -72,9 +72,11 @@ def choose_optimizer(
     if "betas" not in fields and kind.takes_adam_defaults:  # Adagrad's eps is not Adam's.
         own_defaults = {}
     from_flags, effective = adam_settings(flags, typed, places, own_defaults, kind.takes_adam_defaults and not config)
-    settings = {key: agreed(key, _claims(places, key)) for key in fields} | from_flags
+    settings = {key: agreed(key, _by_source(places, key)) for key in fields} | from_flags
     if "weight_decay" in fields:
-        decay = agreed("weight_decay", {"weight_decay": typed.get("weight_decay"), **_claims(places, "weight_decay")})
+        decay = agreed(
+            "weight_decay", {"weight_decay": typed.get("weight_decay"), **_by_source(places, "weight_decay")}
+        )
         settings["weight_decay"] = effective["weight_decay"] = flags.weight_decay if decay is None else decay
     effective |= {"optim": name, "learning_rate": rate}
     numbers = {flag: value for flag, value in effective.items() if isinstance(value, str | int | float)}
@@ -82,50 +84,58 @@ def choose_optimizer(
 
 
 def adam_settings(
-    flags: Flags, typed: Claims, places: Mapping[str, Any], own_defaults: Mapping[str, Any], flag_defaults_hold: bool
+    flags: Flags,
+    typed: ValuesBySource,
+    places: Mapping[str, Any],
+    own_defaults: Mapping[str, Any],
+    flag_defaults_hold: bool,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """``betas`` and ``eps`` for an optimizer that has them in ``own_defaults``, and the same values by flag.
 
     ``places`` holds the settings that each place other than the flags gives.
     """
 
-    def decided(flag: str, key: str, others: Claims, own_default: Any) -> Any:
+    def decided(flag: str, key: str, others: ValuesBySource, own_default: Any) -> Any:
         value = agreed(key, {flag: typed.get(flag), **others})
         return value if value is not None else getattr(flags, flag) if flag_defaults_hold else own_default
 
     settings, by_flag = {}, {}
     if "betas" in own_defaults:
-        claims = {place: tuple(given) for place, given in present(_claims(places, "betas")).items()}
-        betas = list(agreed("betas", claims) or own_defaults["betas"])
+        by_source = {place: tuple(given) for place, given in present(_by_source(places, "betas")).items()}
+        betas = list(agreed("betas", by_source) or own_defaults["betas"])
         for index, flag in enumerate(("adam_beta1", "adam_beta2")[: len(betas)]):
-            others = {place: given[index] for place, given in claims.items()}
+            others = {place: given[index] for place, given in by_source.items()}
             betas[index] = by_flag[flag] = decided(flag, "betas", others, betas[index])
         settings["betas"] = tuple(betas)
     if "eps" in own_defaults:
-        eps = decided("adam_epsilon", "eps", _claims(places, "eps"), own_defaults["eps"])
+        eps = decided("adam_epsilon", "eps", _by_source(places, "eps"), own_defaults["eps"])
         settings["eps"] = by_flag["adam_epsilon"] = eps
     return settings, by_flag
 
 
-def _claims(places: Mapping[str, Any], key: str) -> Claims:
+def _by_source(places: Mapping[str, Any], key: str) -> ValuesBySource:
     return {place: settings.get(key) for place, settings in places.items()}
 
 
 def _rate(
-    flags: Flags, typed: Mapping[str, Any], others: Claims, config: OptimizerConfig | None, schedule: Schedule | None
+    flags: Flags,
+    typed: Mapping[str, Any],
+    others: ValuesBySource,
+    config: OptimizerConfig | None,
+    schedule: Schedule | None,
 ) -> float:
-    claims = present({"learning_rate": typed.get("learning_rate"), **others})
+    by_source = present({"learning_rate": typed.get("learning_rate"), **others})
     if schedule is not None and (own := schedule.own_rates()):
         # The schedule's rates replace the file's lr, but a flag that they would override is a mistake.
-        for place, value in claims.items():
+        for place, value in by_source.items():
             if place != "optimizer_config" and value not in own:
                 raise InputError(
                     f"{place} is {value}, but the schedule's own peak_lr (its highest rate) is {max(own)}; "
                     "give only one"
                 )
         return max(own)
-    if claims:
-        return agreed("the rate", claims)
+    if by_source:
+        return agreed("the rate", by_source)
     if config is not None:
         raise InputError(f"optimizer_config: {config.optimizer} needs lr")
     if isinstance(schedule, Esm2) and not schedule.on_use and schedule.init_lr:

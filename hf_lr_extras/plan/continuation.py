@@ -28,9 +28,9 @@ class Progress:
     """Each parameter group's rate; empty unless it was read for a cooldown."""
 
 
-def going_on(plan: Plan, progress: Progress | None) -> Plan:
+def with_checkpoint(plan: Plan, progress: Progress | None) -> Plan:
     """Add what a checkpoint decides: where a cooldown starts, and which warm-ups stay finished."""
-    plan = plan.noting(cooldown=None, before_cooldown=None, warmup_basis=None)
+    plan = plan.with_record(cooldown=None, before_cooldown=None, warmup_basis=None)
     if plan.flags.cooldown is not None:
         if progress is None:
             raise InputError("cooldown starts from a checkpoint; give resume_from_checkpoint")
@@ -49,16 +49,16 @@ def _cooling_down(plan: Plan, progress: Progress) -> Plan:
             f"a cooldown starts from the checkpoint's rate, so {name} cannot change from {before.values.get(name)} to "
             f"{curve[name]}. For another curve, resume without cooldown"
         )
-    plan = plan.noting(warmup_basis=before.warmup_basis)
+    plan = plan.with_record(warmup_basis=before.warmup_basis)
     if before.cooldown and before.cooldown.typed == str(length):
-        return plan.noting(cooldown=replace(before.cooldown, shape=shape), before_cooldown=before.before_cooldown)
+        return plan.with_record(cooldown=replace(before.cooldown, shape=shape), before_cooldown=before.before_cooldown)
     steps = replace(plan.timeline.units, steps=progress.step, step_at=None).to_steps(length, "cooldown")
     if steps < 1:
         raise InputError("cooldown should be at least 1 step")
     if progress.rates and not any(progress.rates):
         raise InputError(f"cooldown: the rate at step {progress.step} is 0 already; take an earlier checkpoint")
     cooldown = Cooldown(str(length), progress.step, progress.position, steps, progress.rates, shape)
-    return plan.noting(cooldown=cooldown, before_cooldown=before)
+    return plan.with_record(cooldown=cooldown, before_cooldown=before)
 
 
 def _keeping_finished_warmups(plan: Plan, progress: Progress) -> Plan:
@@ -71,12 +71,12 @@ def _keeping_finished_warmups(plan: Plan, progress: Progress) -> Plan:
         is_unchanged = list(map(len, _warmups(before, basis))) == list(map(len, kept))
         would_restart = sum(position in steps for steps in stretched) > sum(position in steps for steps in kept)
         if is_unchanged and (would_restart or progress.record.warmup_basis):
-            return plan.noting(warmup_basis=basis)
+            return plan.with_record(warmup_basis=basis)
     return plan
 
 
 def _warmups(plan: Plan, basis: int | None) -> list[range]:
     """The steps of every warm-up, if shares are taken of ``basis`` steps."""
-    plan = plan.noting(warmup_basis=basis)
+    plan = plan.with_record(warmup_basis=basis)
     main = plan.curve().warmups() if plan.schedule else [range(stock.warmup_steps(plan.flags, plan.run))]
     return main + [steps for curve in plan.rule_curves() if curve for steps in curve.warmups()]

@@ -55,7 +55,7 @@ class Plan:
         flags = flags.model_copy(update=optimizer.flags | parsed)
         return cls(record, typed, flags, optimizer, schedule, rules, flags.learning_rate)
 
-    def noting(self, **facts: Any) -> "Plan":
+    def with_record(self, **facts: Any) -> "Plan":
         """A copy of the plan with these fields of its record replaced, such as ``steps_per_epoch``."""
         return replace(self, record=replace(self.record, **facts))
 

@@ -227,7 +227,7 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
     # The stock methods that would not know our names.
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        plan = self.plan().noting(fixed_steps=num_training_steps)
+        plan = self.plan().with_record(fixed_steps=num_training_steps)
         is_grouped = plan.rules or plan.flags.layerwise_lr_decay != 1
         needs_our_trainer = plan.schedule or is_grouped or isinstance(plan.flags.max_steps, Span) or self.cooldown
         if needs_our_trainer and not vars(self).get("_has_our_trainer"):  # A stock Trainer would drop those flags.

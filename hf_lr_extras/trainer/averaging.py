@@ -26,7 +26,7 @@ class Averaging(TrainerCallback):
 
     def check(self) -> None:
         """Refuse, before training, an engine that holds the weights in a form that the average cannot follow."""
-        engine, start = sharding_engine(self.trainer.accelerator.state), self.trainer.start
+        engine, start = sharding_engine(self.trainer.accelerator.state), self.trainer.resumed_checkpoint
         has_average = self.trainer.plan.flags.ema_decay or (start and start.manifest.get("average"))
         if has_average and engine not in (None, "FSDP2"):
             raise InputError(f"ema_decay cannot run under {engine}, which flattens the weights. Use DDP or FSDP2")
@@ -84,7 +84,7 @@ class Averaging(TrainerCallback):
 
     def load(self) -> None:
         """Go on from a checkpoint's raw weights, also in a run that keeps no average itself."""
-        start, decay = self.trainer.start, self.trainer.plan.flags.ema_decay
+        start, decay = self.trainer.resumed_checkpoint, self.trainer.plan.flags.ema_decay
         if start is not None and (described := start.manifest.get("average")):
             free_gathered_weights(self.trainer.model)
             average = WeightAverage(self.trainer.model, decay)

@@ -100,7 +100,7 @@ class StepGuard:
         skips = self.skipped_in_a_row > 0
         if not skips or self.trainer.accelerator.scaler is not None:
             optimizer_step(*args, **kwargs)
-        self.trainer.hold_schedule(skips)
+        self.trainer.set_step_skipped(skips)
 
     def weights_work(self, model: nn.Module) -> bool:
         """False once the weights are not finite, or give no finite gradient step after step."""

@@ -6,7 +6,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,8 +34,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     """The half of ``TrainerMixin`` that reaches into the training loop."""
 
     seconds_between_saves = math.inf
-    start: Checkpoint | None = None
-    """The checkpoint that the run in progress went on from."""
+    resumed_checkpoint: Checkpoint | None = None
     replay: Replay | None = None
     grouping: str | None = None
     """The fingerprint of the optimizer's parameter groups."""
@@ -68,8 +67,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             transformers.set_seed(args.seed)
             self.accelerator.dataloader_config.data_seed = args.data_seed
 
-    def hold_schedule(self, step_was_skipped: bool) -> None:
-        """The stock loop steps the scheduler unless Accelerate reports an overflow."""
+    def set_step_skipped(self, step_was_skipped: bool) -> None:
+        """Report a skipped step as an overflow, so that the stock loop does not advance the scheduler."""
         if not self.is_deepspeed_enabled:
             self.optimizer._is_overflow = step_was_skipped
 
@@ -99,7 +98,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             )
         super()._hp_search_setup(trial)
         if self.model_init is not None:  # The model and the trial's flags are new since train() was called.
-            self.plan_from_flags(self.start)
+            self.plan_from_flags(self.resumed_checkpoint)
 
     # The loop.
 
@@ -129,7 +128,8 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             self.control.should_training_stop |= self.replay.run_has_ended
         else:
             self.replay = None
-        with overriding(self.optimizer, step=partial(self.guard.step, self.optimizer.step)):
+        # With wraps, the step keeps the mark by which torch's schedulers know it.
+        with overriding(self.optimizer, step=wraps(self.optimizer.step)(partial(self.guard.step, self.optimizer.step))):
             super()._run_epoch(**kwargs)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
@@ -151,7 +151,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
     ) -> None:
         """The loop calls this after every step and every epoch."""
         if self.replay is not None:
-            self.replay.reach(self.state.global_step, self.control.should_training_stop)
+            self.replay.note_step_or_epoch_end(self.state.global_step, self.control.should_training_stop)
         shows_model = self.control.should_evaluate or self.control.should_save
         with self.saver.noting_loss(tr_loss), precision.unbiased_weights(self) if shows_model else nullcontext():
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)

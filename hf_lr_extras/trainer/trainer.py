@@ -20,7 +20,7 @@ from transformers.trainer_utils import has_length
 from hf_lr_extras.log import logger
 from hf_lr_extras.optim import groups
 from hf_lr_extras.plan import advice, stock
-from hf_lr_extras.plan.continuation import going_on
+from hf_lr_extras.plan.continuation import with_checkpoint
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
 from hf_lr_extras.trainer import building, deepspeed_launch, engines, launch, planning, precision, sharding
@@ -76,7 +76,7 @@ class TrainerMixin(Hooks):
             planning.log_inheritance(self, start.record, self.plan)
             if self.plan.flags.cooldown is not None:
                 choice.check_cooldown_abandons_nothing(start, output)
-            self.plan = self.plan.noting(origin=start.origin_of_run_in(output))
+            self.plan = self.plan.with_record(origin=start.origin_of_run_in(output))
         result = self.train_from(start, trial, *args, **kwargs)
         if trial is None:
             self.saver.leave_logs(output)
@@ -93,7 +93,11 @@ class TrainerMixin(Hooks):
         if jit := self.pop_callback(JITCheckpointCallback):  # It saves in mid-step, which does not resume exactly.
             jit.on_train_end(self.args, self.state, self.control)
         self.add_callback(self.averaging)
-        for_this_run: dict[str, Any] = {"start": start, "_is_running": True, "_micro_batches": MicroBatches()}
+        for_this_run: dict[str, Any] = {
+            "resumed_checkpoint": start,
+            "_is_running": True,
+            "_micro_batches": MicroBatches(),
+        }
         for_this_run["get_batch_samples"] = partial(self._fetch_step, self.get_batch_samples)
         try:
             with self.saver.listening(), overriding(self, **for_this_run):
@@ -148,9 +152,9 @@ class TrainerMixin(Hooks):
     # The plan, the optimizer and the schedule.
 
     def plan_from_flags(self, start: Checkpoint | None) -> None:
-        self.follow(planning.plan_of_trainer(self, start.record if start else None))
+        self.apply_plan(planning.plan_of_trainer(self, start.record if start else None))
 
-    def follow(self, plan: Plan) -> None:
+    def apply_plan(self, plan: Plan) -> None:
         """Store the plan, and write its effective values into ``self.args``."""
         self.plan = plan
         if isinstance(self.args, ArgumentsMixin):
@@ -162,12 +166,17 @@ class TrainerMixin(Hooks):
             return None
         return max(math.ceil(len(dataloader) * self.get_sp_size() / self.args.gradient_accumulation_steps), 1)
 
-    def _going_on(self, plan: Plan) -> Plan:
-        return going_on(plan, self.start.progress(with_rates=plan.flags.cooldown is not None) if self.start else None)
+    def _with_checkpoint(self, plan: Plan) -> Plan:
+        return with_checkpoint(
+            plan,
+            self.resumed_checkpoint.progress(with_rates=plan.flags.cooldown is not None)
+            if self.resumed_checkpoint
+            else None,
+        )
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
         """The size of the data is first known here, and so is the length of the run."""
-        self.follow(self._going_on(self.plan.noting(steps_per_epoch=self.steps_per_epoch(dataloader))))
+        self.apply_plan(self._with_checkpoint(self.plan.with_record(steps_per_epoch=self.steps_per_epoch(dataloader))))
         engines.check_engine(self.plan, self.accelerator.state)
         self.averaging.check()
         skips_for_itself = _overridden(self, "get_resumed_dataloader")
@@ -213,7 +222,7 @@ class TrainerMixin(Hooks):
         """A resumed run keeps the split that it began with."""
         optimizer.defaults["hidden_matrices"] = optimizer.defaults["hidden_matrices"] or self.hidden_matrices
         optimizer.arrange_for(self.model, engines.replicas(self), under_zero=self.is_deepspeed_enabled)
-        saved = self.start.manifest if self.start else {}
+        saved = self.resumed_checkpoint.manifest if self.resumed_checkpoint else {}
         if saved.get("hidden_matrices"):
             optimizer.continue_split(saved["hidden_matrices"])
         elif saved.get("optim") == self.plan.flags.optim and "hidden_matrices" not in saved:
@@ -226,11 +235,11 @@ class TrainerMixin(Hooks):
         if not self._is_running:
             self.plan_from_flags(None)
             if self.train_dataset is not None and has_length(self.train_dataset):
-                self.plan = self.plan.noting(steps_per_epoch=self.steps_per_epoch(self.get_train_dataloader()))
+                self.plan = self.plan.with_record(steps_per_epoch=self.steps_per_epoch(self.get_train_dataloader()))
         plan, optimizer, stock_scheduler = self.plan, optimizer or self.optimizer, None
         assert optimizer is not None
         if plan.steps != num_training_steps:  # A subclass or a direct caller has its own idea of the length.
-            plan = self._going_on(plan.noting(fixed_steps=num_training_steps))
+            plan = self._with_checkpoint(plan.with_record(fixed_steps=num_training_steps))
         rates = building.unscaled_rates(optimizer)
         if unwrap(optimizer) is not self._own_optimizer or plan.peak_lr not in rates:
             plan = replace(plan, peak_lr=max(rates))  # The optimizer brings rates of its own.

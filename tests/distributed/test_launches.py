@@ -29,6 +29,7 @@ ENGINES = {
 }
 FP32 = "ACCELERATE_MIXED_PRECISION=no"
 UNSHARDED_CHECKPOINTS = "FSDP_STATE_DICT_TYPE=FULL_STATE_DICT"
+AVERAGED = {"ema_decay": 0.8, "adam_epsilon": 1e-4}
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
 
 
@@ -90,6 +91,12 @@ def assert_skipped_its_bad_step_and_saved_a_whole_model(folder):
     assert losses[4] < losses[1]
 
 
+def assert_is_the_average_of_one_process(tmp_path, name):
+    tiny_model("gpt2").save_pretrained(tmp_path / "untrained")
+    fine_tune(tmp_path / "one", max_steps=5, **AVERAGED)
+    assert error_in_movement(tmp_path / name, tmp_path / "one", tmp_path / "untrained") < 1e-4
+
+
 def test_every_file_is_tested():
     assert {path.name for path in (ROOT / "scripts/accelerate").iterdir()} == {
         "slurm.sh",
@@ -109,13 +116,16 @@ def test_it_trains_as_one_process_does_and_resumes_exactly(tmp_path, flags, conf
         done = in_one_launch(config, ranks, again)
     else:
         copy = ["tests.distributed.launching", launched, "launched_resumed"]
-        done = in_one_launch(config, ranks, fine_tuning(tmp_path / "tuned"), first, copy, again)
+        averaging = fine_tuning_and_resuming(tmp_path / "averaged", **AVERAGED) if config == "cpu_processes" else []
+        done = in_one_launch(config, ranks, fine_tuning(tmp_path / "tuned"), first, copy, again, *averaging)
     results = read_json(launched, "train_results.json")
     assert (results["engine"], results["world_size"]) == (ENGINES[config], ranks)
     assert f'"precision": "{precision}"' in (launched / "README.md").read_text()
     assert_equals_one_process(tmp_path, flags, "launched", bf16=precision == "bf16")
-    assert_resumed_exactly(done, launched)
+    assert_resumed_exactly(done, launched, *tmp_path.glob("averaged"))
     assert_skipped_its_bad_step_and_saved_a_whole_model(tmp_path / "tuned")
+    if config == "cpu_processes":
+        assert_is_the_average_of_one_process(tmp_path, "averaged")
 
 
 def test_fsdp2_with_8_bit_state_offloading_and_bf16_weights_resumes_exactly(tmp_path, flags):
@@ -127,8 +137,13 @@ def test_fsdp2_with_8_bit_state_offloading_and_bf16_weights_resumes_exactly(tmp_
         *pretraining_and_resuming(tmp_path, flags, "offloaded", "FSDP_OFFLOAD_PARAMS=true"),
         *fine_tuning_and_resuming(tmp_path / "bf16", FP32, dtype="bfloat16", learning_rate=1e-4),
         *fine_tuning_and_resuming(tmp_path / "muon", FP32, UNSHARDED_CHECKPOINTS, dtype="bfloat16", optim="muon"),
+        *fine_tuning_and_resuming(tmp_path / "averaged", FP32, **AVERAGED),
+        *fine_tuning_and_resuming(tmp_path / "averaged_bf16", FP32, dtype="bfloat16", **AVERAGED),
     )
-    assert_resumed_exactly(done, *(tmp_path / name for name in ("eight", "offloaded", "bf16", "muon")))
+    names = ("eight", "offloaded", "bf16", "muon", "averaged", "averaged_bf16")
+    assert_resumed_exactly(done, *(tmp_path / name for name in names))
+    assert_is_the_average_of_one_process(tmp_path, "averaged")
+    assert (tmp_path / "averaged/checkpoint-2/raw_weights/__1_0.distcp").exists()
     assert {saved.properties.dtype for saved in saved_state(tmp_path / "eight/checkpoint-4", "exp_avg")} == {torch.int8}
     assert_equals_one_process(tmp_path, flags, "offloaded", bf16=True)
     assert saved_state(tmp_path / "bf16/checkpoint-2", "remainder")

@@ -95,6 +95,20 @@ LOSSES = {
     "mean of rows' sums": lambda y, labels, mask, count: token_losses(y, labels).sum(1).mean(),
     "sum over rows": lambda y, labels, mask, count: token_losses(y, labels).sum() / len(y),
     "two means": lambda y, labels, mask, count: flat_cross_entropy(y, labels) + 3 * y[:, 0].abs().mean(),
+    "a loop over rows": lambda y, labels, mask, count: sum(map(F.cross_entropy, y, labels)) / len(y),
+    "stacked rows": lambda y, labels, mask, count: torch.stack(list(map(F.cross_entropy, y, labels))).mean(),
+    "times the rows' inverse": lambda y, labels, mask, count: token_losses(y, labels).sum() * (1 / len(y)),
+    "soft labels": lambda y, labels, mask, count: F.cross_entropy(
+        y.flatten(0, 1), WEIGHTS.softmax(0).expand(mask.numel(), 5)
+    ),
+    "mean over mean": lambda y, labels, mask, count: token_losses(y, labels).mean() / (labels >= 0).float().mean(),
+    "count times features": lambda y, labels, mask, count: (y.square() * (labels >= 0)[..., None]).sum() / (count * 5),
+    "a sum beside a mean": lambda y, labels, mask, count: (
+        flat_cross_entropy(y, labels, reduction="sum") + y.square().mean()
+    ),
+    "mean of two": lambda y, labels, mask, count: torch.stack(
+        [flat_cross_entropy(y * k, labels) for k in (1, 2)]
+    ).mean(),
     "stacked": lambda y, labels, mask, count: torch.stack([flat_cross_entropy(y, labels), y.square().mean()]).sum(),
 }
 
@@ -139,7 +153,7 @@ def test_a_users_own_loss(kind, place):
     trainer_class = {"model": None, "compute_loss": Own, "compute_loss_func": with_function}[place]
     # In the first row, nothing tells the mask from the labels. Only the rows after it do.
     options = {"trainer_class": trainer_class, "max_steps": 2 if kind in ("masked by hand", "selected") else 1}
-    assert max(error_of(model, batch, size, expected, **options) for size in (1, 3)) < 1e-5
+    assert max(error_of(model, batch, size, expected, **options) for size in (1, 2, 3)) < 1e-5
 
 
 def test_a_penalty_on_the_weights_counts_once_also_beside_a_micro_batch_without_targets():

@@ -132,11 +132,11 @@ def test_a_length_keeps_its_unit_after_a_run_and_in_a_copy(tmp_path, copy, lengt
 @copies
 def test_pretraining_arguments_keep_their_meaning_in_a_copy(copy):
     args = PretrainArguments(train_file=["a"], max_steps="2 epochs", save_strategy="epoch", torch_compile=True)
-    args.fill_from(args.plan().noting(steps_per_epoch=Fraction(15, 2)))
+    args.fill_from(args.plan().with_record(steps_per_epoch=Fraction(15, 2)))
     assert (args.max_steps, args.save_steps, args.learning_rate) == (15, 8, 2e-3)
     args = copy(args)
     args.model_size = "8M"
-    args.fill_from(args.plan().noting(steps_per_epoch=Fraction(20)))
+    args.fill_from(args.plan().with_record(steps_per_epoch=Fraction(20)))
     assert (args.max_steps, args.save_steps, args.learning_rate, args.compile_layers) == (40, 20, 4e-4, True)
 
 

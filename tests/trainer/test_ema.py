@@ -14,6 +14,7 @@ from hf_lr_extras.cli import main
 from hf_lr_extras.ema import exchange
 from hf_lr_extras.ema.average import WeightAverage
 from hf_lr_extras.ema.window import share_of_newest
+from hf_lr_extras.optim.kernels import choice, formats
 from hf_lr_extras.study.runs import read_runs
 from tests.helpers import examples, logged, make_trainer, read_json, same_weights, tiny_model
 from tests.trainer.test_good_models import DRIFT, Drifting
@@ -111,6 +112,30 @@ def test_a_skipped_step_does_not_enter_it_and_buffers_stay_live(tmp_path):
     assert trainer.model.norm.running_mean.item() == pytest.approx(0.9 * 0.2 + 0.6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_kernel_and_plain_torch_give_the_mean_of_the_exact_weights(monkeypatch, dtype):
+    def averaged():
+        torch.manual_seed(0)
+        model = torch.nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in [(300, 70), (), (3,), (0,)])
+        average, history = WeightAverage(model, 0.5), []
+        for _ in range(2):
+            history.append([1 + torch.rand(param.shape) for param in model])
+            state = {}
+            for param, exact in zip(model, history[-1], strict=True):
+                if dtype != torch.float32:
+                    exact, remainder = formats.narrow(exact, dtype)
+                    state[param] = {"remainder": remainder}
+                param.data.copy_(exact)
+            average.update(state)
+        expected = [(first + 2 * second) / 3 for first, second in zip(*history, strict=True)]
+        torch.testing.assert_close(list(average.held.values()), expected, rtol=3e-7, atol=0)
+
+    averaged()
+    monkeypatch.setattr(choice, "numba_for", lambda *_: None)
+    monkeypatch.setattr(exchange, "_CHUNK", {"cpu": 1000})
+    averaged()
+
+
 def test_the_window_of_auto_grows_and_a_long_run_averages_few_updates():
     mean_step, last, averaged = 0.0, 0, 0
     for step in range(1, 20_001):
@@ -159,6 +184,6 @@ def test_what_it_cannot_follow_is_refused_before_training(tmp_path):
         trained(tmp_path, tiny_model().bfloat16(), tmp_path / "checkpoint-3")
     trainer = make_trainer(tmp_path, ema_decay="auto")
     trainer.plan_from_flags(None)
-    trainer.accelerator = SimpleNamespace(state=SimpleNamespace(deepspeed_plugin=True))
+    trainer.accelerator = SimpleNamespace(state=SimpleNamespace(deepspeed_plugin=SimpleNamespace(deepspeed_config={})))
     with pytest.raises(ValueError, match="cannot run under DeepSpeed"):
         trainer.averaging.check()

@@ -96,6 +96,7 @@ class PretrainArguments(TrainingArguments):
     eval_steps: float | None = flag("Steps between evaluations. Default: 500.")
     save_total_limit: int | None = flag("How many checkpoints to keep; 0 keeps all. Default: 3.", LIMIT_LEFT_OUT)
     ddp_find_unused_parameters: bool | None = flag("Passed to DDP. Default: False.", False)
+    ddp_broadcast_buffers: bool | None = flag("Passed to DDP. Default: False, since the buffers are constants.", False)
     run_defaults: dict | None = flag(argparse.SUPPRESS)
     """The defaults in the run's record. Without them, those of a new run with these flags hold."""
 

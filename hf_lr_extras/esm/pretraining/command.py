@@ -26,7 +26,7 @@ class Command:
     """The flags of this command that go into the record, with absolute paths."""
     record: Record
     """The flags that are typed now, over those of the earlier run."""
-    earlier: Record | None = None
+    saved_record: Record | None = None
     """The record of the run that is continued, branched from or evaluated."""
     continues_folder: bool = False
     only_evaluates: bool = False
@@ -89,7 +89,7 @@ def _asks_only_to_evaluate(flags: dict[str, Any]) -> bool:
 def _record_to_branch_from(resume: Path | bool | None, typed: dict[str, Any]) -> Record | None:
     if not isinstance(resume, Path):
         return None
-    if defect := store.defect(resume, read_all=False):
+    if defect := store.defect(resume, verify_checksums=False):
         raise InputError(
             f"resume_from_checkpoint: {resume} is not a whole checkpoint, like out/checkpoint-500: {defect}"
         )

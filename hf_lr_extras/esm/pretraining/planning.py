@@ -8,7 +8,7 @@ from hf_lr_extras.esm.data.order import Mixture
 from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.log import logger
 from hf_lr_extras.plan import stock
-from hf_lr_extras.plan.continuation import going_on
+from hf_lr_extras.plan.continuation import with_checkpoint
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.plan.record import Record
 from hf_lr_extras.plan.stages import Stages
@@ -27,11 +27,11 @@ def plan_run(record: Record, training: Mixture, source: str, start: Checkpoint |
     assert tokens_per_step
     stages = Stages(record.stages if start else ())
     stages = stages.continued(start.step if start else 0, tokens_per_step, training.digest, source)
-    plan = plan.noting(stages=tuple(stages), steps_per_epoch=Fraction(training.tokens_per_epoch, tokens_per_step))
+    plan = plan.with_record(stages=tuple(stages), steps_per_epoch=Fraction(training.tokens_per_epoch, tokens_per_step))
     if start is None and plan.steps == 1 and not plan.typed.keys() & _MAY_SET_WARMUP:
         # A run of one step gets no warm-up, which would give that step a rate of 0.
         plan = Plan.of(replace(plan.record, typed=record.typed | {"warmup_steps": 0}))
-    plan = going_on(plan, start.progress(with_rates=plan.flags.cooldown is not None) if start else None)
+    plan = with_checkpoint(plan, start.progress(with_rates=plan.flags.cooldown is not None) if start else None)
     check_length(plan.steps)
     return plan
 

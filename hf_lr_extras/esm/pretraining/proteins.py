@@ -65,7 +65,7 @@ def load_data(command: Command, args: PretrainArguments, alphabet: Alphabet) -> 
             _check_no_protein_changes_sides(each, now, args, alphabet, trains=not command.only_evaluates)
         earlier = (*earlier, now.split)
 
-    if command.earlier is None and args.model_name_or_path and now.training:
+    if command.saved_record is None and args.model_name_or_path and now.training:
         _warn_if_models_run_held_out_others(Path(args.model_name_or_path).expanduser(), now.split)
 
     held_out = {}

@@ -18,14 +18,16 @@ def say_finished(command: Command) -> None:
         "%s is finished, at step %d, and stays as it is. A larger --max_steps continues it.",
         *(output, folder.finished_at(output)),
     )
-    if command.earlier and (changes := inheritance.changes(command.earlier, command.typed)):
+    if command.saved_record and (changes := inheritance.changes(command.saved_record, command.typed)):
         logger.warning("These flags had no effect: %s.", ", ".join(f"--{name}" for name in changes))
 
 
 def announce(trainer: EsmTrainer, command: Command, start: Checkpoint | None) -> None:
     args, data, stages = trainer.args, trainer.data, trainer.plan.timeline.stages
     assert data.training is not None
-    if command.earlier and (changes := inheritance.describe_changes(command.earlier, command.typed, command.record)):
+    if command.saved_record and (
+        changes := inheritance.describe_changes(command.saved_record, command.typed, command.record)
+    ):
         logger.info("Changed from the run so far: %s.", changes)
     if kept := {name: value for name, value in command.record.typed.items() if name not in command.typed}:
         logger.info("Kept from the run so far: %s.", inheritance.listed(kept))

@@ -49,7 +49,7 @@ def _train(
         record = replace(record, origin=start.as_origin())
     elif start is not None and isinstance(command.resume, Path) and command.resume.resolve().parent == output.resolve():
         record = replace(record, named_start=str(command.resume.resolve()))
-    if command.earlier is None:
+    if command.saved_record is None:
         record = recipes.with_step_for_length(record, tokens_per_epoch=data.training.tokens_per_epoch)
     plan_for = partial(planning.plan_run, training=data.training, source=data.source, start=start)
     # A finished run whose checkpoints were deleted has nothing to go on from, but its record still has its length.

@@ -10,10 +10,10 @@ from hf_lr_extras.trainer.checkpoints import choice, store
 from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 
 
-def starting_point(command: Command, readers: choice.Readers) -> Checkpoint | None:
+def starting_point(command: Command, check: choice.CheckpointCheck) -> Checkpoint | None:
     """The folder's own newest checkpoint beats a named one, so that repeating a branch's command resumes it."""
     output, named = command.output, command.resume if isinstance(command.resume, Path) else None
-    own = choice.newest(output, readers)
+    own = choice.newest(output, check)
     own = None if own is None or store.diverged(own.folder) else own
     if own is None and command.resume is True:
         raise InputError(f"No valid checkpoint found in output directory ({output})")
@@ -25,12 +25,12 @@ def starting_point(command: Command, readers: choice.Readers) -> Checkpoint | No
     if named and command.continues_folder and not (own and own.folder.resolve() == named.resolve()):
         _check_is_origin(command, named, own)
     origin = Path(command.record.origin.path) if command.continues_folder and command.record.origin else None
-    return own or choice.choose(named or origin, output, readers)
+    return own or choice.choose(named or origin, output, check)
 
 
 def _check_is_origin(command: Command, named: Path, own: Checkpoint | None) -> None:
     """Refuse a checkpoint that the run in the output folder did not go on from."""
-    output, origin, earlier = command.output, command.record.origin, command.earlier
+    output, origin, earlier = command.output, command.record.origin, command.saved_record
     assert earlier is not None
     if own is None and named.resolve().parent == output.resolve():
         return

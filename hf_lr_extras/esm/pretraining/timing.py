@@ -63,11 +63,11 @@ def turn_time_into_steps(
     if not first_step:  # The default size of a step may depend on how many tokens fit into the time.
         tokens = steps_in(seconds, speed, trainer) * trainer.args.tokens_per_step
         if (resized := recipes.with_step_for_length(trainer.plan.record, tokens=tokens)) != trainer.plan.record:
-            trainer.follow(plan_for(resized))
+            trainer.apply_plan(plan_for(resized))
             speed = measure(trainer, first_step, seconds)
     [spent] = broadcast_object_list([time.monotonic() - started])
     steps = first_step + steps_in(seconds - spent, speed, trainer)
-    trainer.follow(plan_for(replace(trainer.plan.record, fixed_steps=steps)))
+    trainer.apply_plan(plan_for(replace(trainer.plan.record, fixed_steps=steps)))
 
 
 def measure(trainer: EsmTrainer, first_step: int, seconds: float) -> Speed:

@@ -85,12 +85,12 @@ class EsmTrainer(TokenBudgetTrainer):
         self._start_interval()
         if data.training is not None:
             engines.check_engine(plan, self.accelerator.state)
-            self.follow(plan)
+            self.apply_plan(plan)
         sharding.materialize(model, weights, self.accelerator, shard=data.training is not None)
 
-    def follow(self, plan: Plan) -> None:
+    def apply_plan(self, plan: Plan) -> None:
         """Take the plan's flags, and the steps that it makes of the data."""
-        super().follow(plan)
+        super().apply_plan(plan)
         assert self.data.training is not None
         timeline, shares = plan.timeline, recipes.masking_of(plan.record)
         self.train_dataset = TrainingSteps(

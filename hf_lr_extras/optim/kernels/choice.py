@@ -71,6 +71,11 @@ def squared_norm(kernel: str, tensors: list[Tensor]) -> Tensor:
     return _with_trial(kernel, library(), device, lambda: _load(library() or "reference").squared_norm(tensors))
 
 
+def numba_for(device: torch.device, dtype: torch.dtype) -> ModuleType | None:
+    """The numba kernels, if they serve such tensors on this machine."""
+    return _load("numba") if _one_pass_library("auto", device, dtype) == "numba" else None
+
+
 def _with_trial(kernel: str, library: str | None, device: torch.device, call: Callable[[], T]) -> T:
     """Make ``call``. If it is the library's first and fails, rule the library out and make the call again.
 

@@ -1,6 +1,6 @@
 """One-pass CPU kernels in numba: the arithmetic of ``reference.py`` and ``formats.py`` over a table of addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -183,6 +183,23 @@ def _norm_kernel(kind: int) -> Callable[..., None]:
     return squares
 
 
+@cache
+def _average_kernel(kind: int, has_remainder: bool) -> Callable[..., None]:
+    stored, width = (np.float32, 4) if kind == FP32 else (np.int16, 2)
+
+    @_parallel(error_model="numpy")
+    def move(table: Any, ends: Any, share: Any) -> None:
+        for index in prange(ends[-1]):
+            row, start, n = _tile(table, ends, np.int64(index))
+            average = carray(_pointer(row[EXP_AVG] + start * 4), n, np.float32)
+            weight = carray(_pointer(row[WEIGHT] + start * width), n, stored)
+            remainder = carray(_pointer(row[EXTRA] + start * 2), n, np.int16)
+            for i in range(n):
+                average[i] += share * (_widen(weight[i], remainder[i] if has_remainder else 0, kind) - average[i])
+
+    return move
+
+
 def _tile_ends(table: np.ndarray) -> np.ndarray:
     """Take torch's thread count, and return the number of tiles up to the end of each row."""
     threads = torch.get_num_threads()
@@ -206,3 +223,12 @@ def squared_norm(grads: list[Tensor]) -> Tensor:
     sums = np.empty(ends[-1])
     _norm_kernel(KINDS[grads[0].dtype])(table, ends, sums)
     return torch.tensor(sums.sum(), dtype=torch.float32)
+
+
+def move_average(share: float, averages: Sequence[Tensor], weights: Sequence[Tensor], *remainders: Any) -> None:
+    """Move each fp32 average by ``share`` towards its exact weight. All tensors are contiguous."""
+    table = np.zeros((len(averages), COLUMNS), np.int64)
+    table[:, SIZE] = np.fromiter(map(Tensor.numel, averages), np.int64, len(averages))
+    for column, tensors in zip((EXP_AVG, WEIGHT, EXTRA), (averages, weights, *remainders), strict=False):
+        table[:, column] = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(averages))
+    _average_kernel(KINDS[weights[0].dtype], bool(remainders))(table, _tile_ends(table), f32(share))

@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from hf_lr_extras.trainer.accumulation.terms import IGNORED, Targets, Term
 
 
-class Counted(NamedTuple):
+class Denominator(NamedTuple):
     """One way to count in a batch."""
 
     what: Literal["rows", "items", "elements", "labels", "mask"]
@@ -24,36 +24,36 @@ class Counted(NamedTuple):
     """The number of the term whose ``ignore_index`` and class weights apply; -1 for plain labels."""
 
 
-ROWS, ITEMS = Counted("rows"), Counted("items")
+ROWS, ITEMS = Denominator("rows"), Denominator("items")
 
 
-def count_everything(batch: Any, items: Any, terms: list[Term]) -> dict[Counted, Tensor | int]:
-    counts: dict[Counted, Tensor | int] = {ROWS: find_batch_size(batch) or 1}
+def count_everything(batch: Any, items: Any, terms: list[Term]) -> dict[Denominator, Tensor | int]:
+    counts: dict[Denominator, Tensor | int] = {ROWS: find_batch_size(batch) or 1}
     if items is not None:
         counts[ITEMS] = torch.as_tensor(items).flatten()[0]  # Under DataParallel, each device gets a copy.
     for key, whole in tensors_in(batch).items():
-        counts[Counted("elements", key)] = whole.numel()
+        counts[Denominator("elements", key)] = whole.numel()
         holds_integers = not whole.is_floating_point() and whole.dtype != torch.bool
         if whole.dim() > 2 and not holds_integers:  # Images and the like, which are slow to add up.
             continue
         for shifted in (False, True) if whole.dim() == 2 else (False,):
             values = whole[:, 1:] if shifted else whole
             if whole.dim() == 2 or not holds_integers:
-                counts[Counted("mask", key, shifted)] = values.sum(dtype=torch.float32)
+                counts[Denominator("mask", key, shifted)] = values.sum(dtype=torch.float32)
             if holds_integers or whole.dim() == 2:
-                counts[Counted("labels", key, shifted)] = values.ne(IGNORED).sum()
+                counts[Denominator("labels", key, shifted)] = values.ne(IGNORED).sum()
             for number, term in enumerate(terms if holds_integers else ()):
                 if term.targets and _counts_its_own_way(term.targets, whole):
-                    counts[Counted("labels", key, shifted, number)] = _weight_of(values, term.targets)
+                    counts[Denominator("labels", key, shifted, number)] = _weight_of(values, term.targets)
     return counts | _count_objects(batch)
 
 
-def _count_objects(batch: Any) -> dict[Counted, int]:
+def _count_objects(batch: Any) -> dict[Denominator, int]:
     """Object detection has a list of labels, with a dictionary for each image and a row for each object."""
-    counts: Counter[Counted] = Counter()
+    counts: Counter[Denominator] = Counter()
     images = batch.get("labels") if isinstance(batch, Mapping) else None
     for image in images if isinstance(images, list) else ():
-        counts.update({Counted("labels", f"labels.{key}"): len(value) for key, value in tensors_in(image).items()})
+        counts.update({Denominator("labels", f"labels.{key}"): len(value) for key, value in tensors_in(image).items()})
     return counts
 
 
@@ -76,6 +76,13 @@ def _weight_of(labels: Tensor, targets: Targets) -> Tensor:
     return (weights[labels.long().clamp(0, targets.classes - 1)] * counted).sum()
 
 
+def is_mean_of_one_row(term: Term, batch: Any) -> bool:
+    """Whether the loss averages each row by itself, and then the rows."""
+    rows, labels = find_batch_size(batch) or 1, tensors_in(batch).get("labels")
+    covers_more = term.targets and labels is not None and term.targets.size * rows > labels.numel()
+    return not covers_more and any(each.is_cpu and each == rows for each in term.outer_divisors)
+
+
 def divisors_per_label(term: Term, batch: Any) -> list[Tensor | int]:
     """The term's divisors. A model that predicts each label several times divides by a multiple of their count."""
     labels = tensors_in(batch).get("labels")
@@ -85,8 +92,11 @@ def divisors_per_label(term: Term, batch: Any) -> list[Tensor | int]:
     return term.divisors
 
 
-def precedence(counted: Counted, number: int, term: Term, inputs: dict[str, Tensor], shifts_labels: bool) -> float:
-    """Where several counts equal a term's divisor, the lowest precedence wins. Infinity rules a count out."""
+def precedence(counted: Denominator, number: int, term: Term, inputs: dict[str, Tensor], shifts_labels: bool) -> float:
+    """Where several counts equal a term's divisor, the lowest precedence wins. Infinity rules a count out.
+
+    1 and 2 are labels of the loss's own size, 3 other labels and masks, 4 unexpected shifts, 5 rows and 6 elements.
+    """
     if counted.term not in (-1, number):
         return math.inf
     if counted.what in ("rows", "elements"):

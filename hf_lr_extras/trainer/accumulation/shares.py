@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from hf_lr_extras.optim.transfer import to_device
-from hf_lr_extras.trainer.accumulation.counts import Counted
+from hf_lr_extras.trainer.accumulation.counts import Denominator
 
 
 @dataclass
 class Shares:
-    ways: list[Counted]
+    ways: list[Denominator]
     counts: Tensor
     """A row for each way to count, and a column for each of this rank's micro-batches."""
     totals: Tensor
@@ -25,7 +25,9 @@ class Shares:
         self.weights = self.counts * self.ranks / self.totals.where(self.totals != 0, 1)[:, None]
 
     @classmethod
-    def of(cls, columns: list[dict[Counted, Any]], ways: list[Counted], accelerator: Any, ranks: int) -> "Shares":
+    def of(
+        cls, columns: list[dict[Denominator, Any]], ways: list[Denominator], accelerator: Any, ranks: int
+    ) -> "Shares":
         cells = [column.get(way, 0) for way in ways for column in columns]
         counts = torch.tensor([0 if isinstance(cell, Tensor) else cell for cell in cells], dtype=torch.float32)
         counts = to_device(counts, accelerator.device)
@@ -35,7 +37,7 @@ class Shares:
         counts = counts.view(len(ways), len(columns))
         return cls(ways, counts, accelerator.reduce(counts.sum(1), "sum") if ranks > 1 else counts.sum(1), ranks)
 
-    def weight(self, way: Counted, column: int) -> Tensor:
+    def weight(self, way: Denominator, column: int) -> Tensor:
         return self.weights[self.ways.index(way), column]
 
     def equal_to(self, divisors: list[Tensor | int], column: int) -> Tensor:
@@ -51,7 +53,7 @@ class Shares:
     def best_weight(self, precedences: Tensor, column: int, otherwise: Tensor) -> Tensor:
         """The weight by the count with the lowest precedence, if any is finite. The host does not wait for it."""
         lowest = precedences.min()
-        # A mask that hides nothing in this micro-batch ties with others. The strictest one over the step is taken.
+        # Several counts tie if this micro-batch has no padding. The one with the smallest total is taken.
         best = self.totals.where(precedences == lowest, torch.inf).argmin()
         return self.weights[:, column].take(best).where(lowest.isfinite(), otherwise)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 IGNORED = -100
 """The label that transformers and torch leave out of a loss."""
@@ -40,38 +41,87 @@ class Term:
     depends_on_values: bool = True
     """False where the count follows from shapes alone, so that no mask or label can change it."""
     targets: Targets | None = None
+    outer_divisors: tuple[Tensor, ...] = ()
+    """What a mean was divided by afterwards, as when the means of single rows are averaged."""
+    is_opaque: bool = False
+    """Whether a fused or compiled kernel, or offloading, hides what the term was divided by."""
+    is_summed_cross_entropy: bool = False
+    """With ``reduction="sum"``, and neither multiplied nor divided."""
+
+
+class _Scaling(NamedTuple):
+    """The constants that lie between a reduction and the loss."""
+
+    divisors: tuple[Tensor, ...] = ()
+    factors: tuple[Tensor, ...] = ()
+    is_by_shape: bool = False
 
 
 def loss_terms(loss: Tensor) -> list[Term]:
     """Follow the arithmetic on single numbers back from ``loss``, up to each reduction."""
-    terms = {(term.node, term.output): term for term in _terms_below(loss.grad_fn, loss.output_nr, [])}
-    return list(terms.values())
+    found = {(node, output): scaling for node, output, scaling in _reductions(loss.grad_fn, loss.output_nr, _Scaling())}
+    has_mean = any(_takes_mean(node) for node, _ in found)
+    return [
+        _mean(node, output, scaling) if _takes_mean(node) else _sum(node, output, scaling, has_mean)
+        for (node, output), scaling in found.items()
+    ]
 
 
-def _terms_below(node: Any, output: int, divisors: list[Tensor | int]) -> Iterator[Term]:
+def _reductions(node: Any, output: int, scaling: _Scaling) -> Iterator[tuple[Any, int, _Scaling]]:
     if node is None:
         return
     inputs = [(child, number) for child, number in node.next_functions if child is not None]
-    reduces = any(_shape(*each).numel() > 1 for each in inputs)
+    if stacked := _stacked_numbers(node):
+        inputs = stacked
+        if node.name().startswith("MeanBackward"):
+            scaling = scaling._replace(divisors=(torch.tensor(len(stacked)), *scaling.divisors))
+    elif passed := _passed_through(node, output):
+        inputs = passed
+    elif hasattr(node, "_saved_reduction") or _takes_mean(node) or any(_shape(*each).numel() > 1 for each in inputs):
+        yield node, output, scaling
+        return
+    elif node.name() == "DivBackward1":  # Only torch's own losses divide by a plain number: that of their elements.
+        scaling = scaling._replace(divisors=(torch.as_tensor(node._saved_other), *scaling.divisors), is_by_shape=True)
+    elif node.name() == "DivBackward0":
+        scaling = scaling._replace(divisors=(*_constant_operand(node), *scaling.divisors))
+    elif node.name() == "MulBackward0":
+        factors = [each for each in _constant_operand(node) if not each.is_cpu or each != 1]
+        scaling = scaling._replace(factors=(*factors, *scaling.factors))
+    for child, number in inputs:
+        yield from _reductions(child, number, scaling)
+
+
+def _constant_operand(node: Any) -> list[Tensor]:
+    """The operand of a product or a quotient that gets no gradient, if there is one."""
+    is_constant = dict(zip(("self", "other"), (child is None for child, _ in node.next_functions), strict=True))
+    operands = (_saved(node, name) for name, constant in is_constant.items() if constant)
+    return [operand.detach().reshape(()) for operand in operands if operand is not None]
+
+
+def _takes_mean(node: Any) -> bool:
     if hasattr(node, "_saved_reduction"):  # One of torch's loss functions.
-        yield _mean(node, output) if node._saved_reduction == _MEAN else Term(node, output, divisors)
-    elif node.name().startswith("MeanBackward") and _shape(*inputs[0]):
-        yield _mean(node, output)
-    elif sources := _stacked_numbers(node) or _passed_through(node, output):
-        for child, number in sources:
-            yield from _terms_below(child, number, divisors)
-    elif reduces:
-        yield Term(node, output, divisors)
-    else:
-        if node.name() == "DivBackward0" and (divisor := _saved(node, "other")) is not None:
-            divisors = [divisor.detach().reshape(()), *divisors] if divisor.numel() == 1 else divisors
-        for child, number in inputs:
-            yield from _terms_below(child, number, divisors)
+        return node._saved_reduction == _MEAN
+    return node.name().startswith("MeanBackward") and bool(_shape(*node.next_functions[0]))
+
+
+def _sum(node: Any, output: int, scaling: _Scaling, is_beside_mean: bool) -> Term:
+    """Beside a mean, a factor is an auxiliary loss's coefficient. Otherwise it may be the inverse of a count."""
+    divisors: list[Tensor | int] = [*scaling.divisors, *(1 / each for each in scaling.factors if not is_beside_mean)]
+    if node.name().startswith("SumBackward") and len(shape := _shape(*node.next_functions[0])) > 2:
+        divisors += [each / shape[-1] for each in scaling.divisors]  # As in mask.sum() * features.
+    return Term(
+        node,
+        output,
+        divisors,
+        depends_on_values=not scaling.is_by_shape,
+        is_opaque=isinstance(node, BackwardCFunction),
+        is_summed_cross_entropy=node.name().startswith("NllLoss") and not (scaling.divisors or scaling.factors),
+    )
 
 
 def _stacked_numbers(node: Any) -> list[tuple[Any, int]]:
-    """The parts of ``torch.stack(losses).sum()``."""
-    below = node.next_functions[0][0] if node.name().startswith("SumBackward") else None
+    """The parts of ``torch.stack(losses).sum()`` or ``.mean()``."""
+    below = node.next_functions[0][0] if node.name().startswith(("SumBackward", "MeanBackward")) else None
     parts = [each for each in below.next_functions if each[0]] if below and below.name() == "StackBackward0" else []
     return parts if all(_shape(*part).numel() == 1 for part in parts) else []
 
@@ -85,17 +135,28 @@ def _passed_through(node: Any, output: int) -> list[tuple[Any, int]]:
     return [leading[-1]] if same else []
 
 
-def _mean(node: Any, output: int) -> Term:
+def _mean(node: Any, output: int, scaling: _Scaling) -> Term:
     shape = _shape(*next(each for each in node.next_functions if each[0] is not None))
     if not node.name().startswith("NllLoss"):
+        if shares := [
+            each for each in scaling.divisors if each.dtype == torch.float32
+        ]:  # As in (x * m).mean() / m.mean().
+            return Term(node, output, [each * shape.numel() for each in shares], is_mean=True)
         counts: list[Tensor | int] = [*reversed([*accumulate(shape, mul)])]  # All the elements, ..., the rows.
-        return Term(node, output, counts, is_mean=True, depends_on_values=_follows_selection(node, shape))
+        return Term(
+            node,
+            output,
+            counts,
+            is_mean=True,
+            depends_on_values=_follows_selection(node, shape),
+            outer_divisors=scaling.divisors,
+        )
     if (total_weight := _saved(node, "total_weight")) is None:
-        return Term(node, output)
+        return Term(node, output, is_opaque=True)
     classes = shape[1] if len(shape) > 1 else shape[0]
     ignore_index = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # Autograd returns it as unsigned.
     targets = Targets(shape.numel() // classes, classes, ignore_index, _saved(node, "weight"))
-    return Term(node, output, [total_weight], is_mean=True, targets=targets)
+    return Term(node, output, [total_weight], is_mean=True, targets=targets, outer_divisors=scaling.divisors)
 
 
 def _follows_selection(node: Any, shape: torch.Size) -> bool:

@@ -1,5 +1,6 @@
 """Weighting each micro-batch's loss, term by term, by its share of the step."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,9 +16,10 @@ from hf_lr_extras.trainer.accumulation import sums
 from hf_lr_extras.trainer.accumulation.counts import (
     ITEMS,
     ROWS,
-    Counted,
+    Denominator,
     count_everything,
     divisors_per_label,
+    is_mean_of_one_row,
     precedence,
     tensors_in,
 )
@@ -36,7 +38,7 @@ class LossWeighting:
     def __init__(self, trainer: Any, saved: Mapping[str, Any] | None = None) -> None:
         self.trainer, saved = trainer, saved or {}
         self.loss_is_sum: bool | None = saved.get("loss_is_sum")
-        self.ways_of_all_ranks = [Counted(*way) for way in saved.get("ways_of_all_ranks", ())]
+        self.ways_of_all_ranks = [Denominator(*way) for way in saved.get("ways_of_all_ranks", ())]
         by_rank = saved.get("has_differed", [{}])
         own = by_rank[trainer.args.process_index % len(by_rank)]
         self.has_differed = {key: torch.tensor(flags, device=trainer.args.device) for key, flags in own.items()}
@@ -128,7 +130,7 @@ class LossWeighting:
         """Measured only where the graph shows no mean. All ranks measure together, and agree."""
         device = self.trainer.args.device
         divisors = [divisor for term in terms for divisor in term.divisors]
-        by_items = items is not None and any(float(divisor) == float(items.max()) for divisor in divisors)
+        by_items = items is not None and any(math.isclose(divisor, items.max(), rel_tol=1e-5) for divisor in divisors)
         shows_mean = by_items or any(term.is_mean for term in terms)
         if not on_any_process([not shows_mean], device)[0]:
             return False
@@ -146,10 +148,10 @@ class LossWeighting:
         assert shares is not None and column is not None
         if items is not None and ITEMS in shares.ways and any(_same_memory(each, items) for each in term.divisors):
             return shares.weight(ITEMS, column)
-        # A term that shows no count is the loss of a fused or compiled kernel, or else an auxiliary loss beside a mean.
-        hides_count = not any(each.divisors for each in terms)
-        otherwise = self._by_labels(shares, column) if hides_count else shares.weight(ROWS, column)
-        if not term.divisors:
+        otherwise = self._by_labels(shares, column) if term.is_opaque and number == 0 else shares.weight(ROWS, column)
+        if term.is_summed_cross_entropy:
+            return torch.full_like(otherwise, self.ranks)
+        if not term.divisors or is_mean_of_one_row(term, batches[column]):
             return otherwise
 
         equal = shares.equal_to(divisors_per_label(term, batches[column]), column)
@@ -162,7 +164,7 @@ class LossWeighting:
         return shares.best_weight(precedences, column, otherwise)
 
     def _by_labels(self, shares: Shares, column: int) -> Tensor:
-        labels = Counted("labels", "labels", self.trainer.loss_shifts_labels)
+        labels = Denominator("labels", "labels", self.trainer.loss_shifts_labels)
         return shares.weight(next(way for way in (ITEMS, labels, ROWS) if way in shares.ways), column)
 
 

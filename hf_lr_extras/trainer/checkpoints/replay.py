@@ -65,7 +65,7 @@ class Replay:
         self.feed.generators.search()
         torch.save(plain({**self.feed.marks, "at_checkpoint": self.feed.generators.states()}), self._file(folder))
 
-    def reach(self, step: int, run_ends: bool) -> None:
+    def note_step_or_epoch_end(self, step: int, run_ends: bool) -> None:
         """Note the end of a step, or if no step has been made since the last call, the end of an epoch."""
         # An epoch that was stopped early is not recorded as ended, so a resume continues it.
         cut_short = run_ends and not self.exhausted and self.taken != self.length

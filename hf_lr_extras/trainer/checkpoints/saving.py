@@ -21,7 +21,7 @@ from hf_lr_extras.plan import record
 from hf_lr_extras.settings import converted
 from hf_lr_extras.trainer.checkpoints import saved_arguments, store
 from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
-from hf_lr_extras.trainer.checkpoints.choice import Readers
+from hf_lr_extras.trainer.checkpoints.choice import CheckpointCheck
 from hf_lr_extras.trainer.checkpoints.preemption import EXIT_STATUS, Listener
 from hf_lr_extras.trainer.checkpoints.rises import LossWatch
 from hf_lr_extras.trainer.launch import on_any_process
@@ -32,9 +32,9 @@ _WRITER = re.compile(r"(?:/__|pp_rank_|_state_)(\d+)[_.]")
 """The rank in the name of a file that each process writes for itself."""
 
 
-def resuming_processes() -> Readers:
+def resuming_processes() -> CheckpointCheck:
     """All processes, about to resume. One process on each machine reads the whole checkpoint."""
-    return Readers(gather_object, compares_checksums=PartialState().is_local_main_process, needs_optimizer=True)
+    return CheckpointCheck(gather_object, verify_checksums=PartialState().is_local_main_process, needs_optimizer=True)
 
 
 class Reasons(NamedTuple):

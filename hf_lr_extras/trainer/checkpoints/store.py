@@ -70,8 +70,8 @@ def damage(folder: Path, only: str = "*") -> str | None:
     return None
 
 
-def defect(folder: Path, read_all: bool = True, needs_optimizer: bool = True) -> str | None:
-    """Why a run cannot be resumed from ``folder``, or ``None`` if it can. ``read_all`` compares the checksums too."""
+def defect(folder: Path, verify_checksums: bool = True, needs_optimizer: bool = True) -> str | None:
+    """Why a run cannot be resumed from ``folder``, or ``None`` if it can."""
     if not folder.is_dir():
         return "there is no such folder"
     if (folder / UNFINISHED).exists():
@@ -79,7 +79,7 @@ def defect(folder: Path, read_all: bool = True, needs_optimizer: bool = True) ->
     for part, patterns in _PARTS.items():
         if (needs_optimizer or part == TRAINER_STATE) and not any(any(folder.glob(pattern)) for pattern in patterns):
             return f"it has no {part}"
-    if found := damage(folder) if read_all else damage(folder, MANIFEST) or damage(folder, record.FILE):
+    if found := damage(folder) if verify_checksums else damage(folder, MANIFEST) or damage(folder, record.FILE):
         return found
     for file in folder.iterdir():
         try:
@@ -89,7 +89,7 @@ def defect(folder: Path, read_all: bool = True, needs_optimizer: bool = True) ->
                 safe_open(file, "numpy")
             elif file.suffix in (".pt", ".pth", ".bin") and not (folder / CHECKSUMS).exists():
                 with zipfile.ZipFile(file) as archive:
-                    if read_all and archive.testzip():
+                    if verify_checksums and archive.testzip():
                         raise zipfile.BadZipFile
         except (ValueError, SafetensorError, zipfile.BadZipFile):
             return f"{file.name} is cut short or damaged"
@@ -119,12 +119,14 @@ def newest_first(run_dir: Path) -> list[Path]:
 
 def newest_healthy(run_dir: Path, before_step: int) -> Path | None:
     earlier = (folder for folder in newest_first(run_dir) if step_of(folder) < before_step)
-    return next((folder for folder in earlier if not defect(folder, read_all=False) and not diverged(folder)), None)
+    return next(
+        (folder for folder in earlier if not defect(folder, verify_checksums=False) and not diverged(folder)), None
+    )
 
 
 def begin(folder: Path) -> None:
     """Start an empty, marked folder. A whole checkpoint of the same name is kept aside until ``rotate``."""
-    if defect(folder, read_all=False) is None:
+    if defect(folder, verify_checksums=False) is None:
         aside = folder.with_name(_SET_ASIDE + folder.name)
         discard(aside)
         folder.rename(aside)
@@ -183,7 +185,7 @@ def rotate(newest: Path, limit: int | None, best: str | None, before_rises: Sequ
 
     others = [folder for folder in newest_first(run_dir) if folder != newest]
     others.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
-    usable = [folder for folder in others if defect(folder, read_all=False) is None and not diverged(folder)]
+    usable = [folder for folder in others if defect(folder, verify_checksums=False) is None and not diverged(folder)]
     kept = {newest, *(folder for folder in others if best and folder.resolve() == Path(best).resolve())}
     if diverged(newest):
         kept.add(next((folder for folder in usable if damage(folder) is None), newest))
