@@ -85,8 +85,7 @@ def _reductions(node: Any, output: int, scaling: _Scaling) -> Iterator[tuple[Any
     elif node.name() == "DivBackward0":
         scaling = scaling._replace(divisors=(*_constant_operand(node), *scaling.divisors))
     elif node.name() == "MulBackward0":
-        factors = [each for each in _constant_operand(node) if not each.is_cpu or each != 1]
-        scaling = scaling._replace(factors=(*factors, *scaling.factors))
+        scaling = scaling._replace(factors=(*_constant_operand(node), *scaling.factors))
     for child, number in inputs:
         yield from _reductions(child, number, scaling)
 
@@ -95,7 +94,11 @@ def _constant_operand(node: Any) -> list[Tensor]:
     """The operand of a product or a quotient that gets no gradient, if there is one."""
     is_constant = dict(zip(("self", "other"), (child is None for child, _ in node.next_functions), strict=True))
     operands = (_saved(node, name) for name, constant in is_constant.items() if constant)
-    return [operand.detach().reshape(()) for operand in operands if operand is not None]
+    return [
+        each.detach().reshape(()) if isinstance(each, Tensor) else torch.tensor(each, dtype=torch.float64)
+        for each in operands
+        if each is not None
+    ]
 
 
 def _takes_mean(node: Any) -> bool:
@@ -106,7 +109,8 @@ def _takes_mean(node: Any) -> bool:
 
 def _sum(node: Any, output: int, scaling: _Scaling, is_beside_mean: bool) -> Term:
     """Beside a mean, a factor is an auxiliary loss's coefficient. Otherwise it may be the inverse of a count."""
-    divisors: list[Tensor | int] = [*scaling.divisors, *(1 / each for each in scaling.factors if not is_beside_mean)]
+    factors = [] if scaling.divisors else [each for each in scaling.factors if not each.is_cpu or each != 1]
+    divisors: list[Tensor | int] = [*scaling.divisors, *(1 / each for each in factors if not is_beside_mean)]
     if node.name().startswith("SumBackward") and len(shape := _shape(*node.next_functions[0])) > 2:
         divisors += [each / shape[-1] for each in scaling.divisors]  # As in mask.sum() * features.
     return Term(
@@ -115,7 +119,7 @@ def _sum(node: Any, output: int, scaling: _Scaling, is_beside_mean: bool) -> Ter
         divisors,
         depends_on_values=not scaling.is_by_shape,
         is_opaque=isinstance(node, BackwardCFunction),
-        is_summed_cross_entropy=node.name().startswith("NllLoss") and not (scaling.divisors or scaling.factors),
+        is_summed_cross_entropy=node.name().startswith("NllLoss") and not (scaling.divisors or factors),
     )
 
 
