@@ -94,11 +94,17 @@ def _constant_operand(node: Any) -> list[Tensor]:
     """The operand of a product or a quotient that gets no gradient, if there is one."""
     is_constant = dict(zip(("self", "other"), (child is None for child, _ in node.next_functions), strict=True))
     operands = (_saved(node, name) for name, constant in is_constant.items() if constant)
-    return [
-        each.detach().reshape(()) if isinstance(each, Tensor) else torch.tensor(each, dtype=torch.float64)
-        for each in operands
-        if each is not None
-    ]
+    return [_as_single_number(each) for each in operands if each is not None]
+
+
+def _as_single_number(constant: Tensor | float) -> Tensor:
+    if not isinstance(constant, Tensor):
+        return torch.tensor(constant, dtype=torch.float64)
+    if constant.is_cpu and constant.dim() == 0:
+        # Autograd saves a Python number in a tensor that a dispatch mode, such as a FLOP counter, unwraps again.
+        # That tensor is valid only as a second operand, so the product turns it into an ordinary one.
+        return torch.ones((), dtype=constant.dtype) * constant
+    return constant.detach().reshape(())
 
 
 def _takes_mean(node: Any) -> bool:
