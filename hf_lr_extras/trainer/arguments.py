@@ -32,7 +32,7 @@ from hf_lr_extras.schedules.lengths import Span
 from hf_lr_extras.schedules.shapes import DECAY_SHAPES
 from hf_lr_extras.settings import InputError, parse_mapping, present, unknown
 from hf_lr_extras.trainer import deepspeed_launch
-from hf_lr_extras.trainer.fields import Name, convert_text, declared_default, flag, plain, stock_flag
+from hf_lr_extras.trainer.fields import Name, declared_default, flag, plain, stock_flag, with_annotated_types
 
 _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
 _OPTIMIZERS = registry.names_by_flag() + registry.stock_names()
@@ -128,7 +128,9 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         }
         self.save_total_limit = None if self.save_total_limit == LIMIT_LEFT_OUT else self.save_total_limit or 0
         self.__dict__.update(filled, written_flags=None)
-        convert_text(self, self.flags_to_convert())
+        names = self.flags_to_convert() & {item.name for item in dataclasses.fields(self) if item.init}
+        for name, value in with_annotated_types(type(self), {name: getattr(self, name) for name in names}).items():
+            setattr(self, name, value)
         if self.optimizer_config is not None:
             self.optimizer_config = load_optimizer_config(self.optimizer_config)
 
@@ -211,6 +213,9 @@ class ArgumentsMixin(_Stock):  # type: ignore[misc, valid-type]
         """Fill the fields with a plan's values in effect."""
         typed, known = self.typed_flags(), self.default_flags() | plan.record.values
         values = {name: known[name] for name in known.keys() & self.__dataclass_fields__.keys() - typed.keys()}
+        # A record keeps a flag as it was typed, and the text "False" would count as true.
+        recorded = present(plan.record.typed).keys() & values.keys() & self.flags_to_convert()
+        values |= with_annotated_types(type(self), {name: values[name] for name in recorded})
         for name, value in values.items():
             if isinstance(getattr(self, name), Enum) and name not in STOCK_DEFAULTS:
                 values[name] = type(getattr(self, name))(value)

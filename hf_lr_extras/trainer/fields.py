@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from collections.abc import Collection
 from enum import Enum
 from typing import Any, get_args
 
@@ -53,20 +52,21 @@ def field_types(kind: Any) -> dict[str, set[Any]]:
     return {name: set(get_args(hints[name]) if "|" in str(hints[name]) else [hints[name]]) for name in names}
 
 
-def convert_text(args: Any, names: Collection[str]) -> None:
-    """Give each of these fields its annotated type, and put the default in place of a ``null``."""
-    for name, types in field_types(type(args)).items():
-        if name not in names or not types:  # An annotation that is a string gives no types.
+def with_annotated_types(arguments_class: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Give each of these flags' values its annotated type, and put the default in place of a ``null``."""
+    result = dict(values)
+    for name, types in field_types(arguments_class).items():
+        if name not in values or not types:  # An annotation that is a string gives no types.
             continue
-        value, default = getattr(args, name), args.__dataclass_fields__[name].default
+        value, default = values[name], arguments_class.__dataclass_fields__[name].default
         kind, *others = types - {type(None)} or [None]
         if value is None and types <= _READERS.keys() and default is not dataclasses.MISSING:
-            value = default
+            result[name] = default
         elif value is False and name.endswith("_strategy"):  # YAML reads "no" as false.
-            value = "no"
+            result[name] = "no"
         elif kind in _READERS and not others and type(value) in (str, int, float) and _has_other_type(value, kind):
-            value = converted(name, _READERS[kind], value)
-        setattr(args, name, value)
+            result[name] = converted(name, _READERS[kind], value)
+    return result
 
 
 def _has_other_type(value: Any, kind: type) -> bool:
