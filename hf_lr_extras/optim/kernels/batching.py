@@ -45,13 +45,19 @@ class _Alike:
     table: np.ndarray
 
 
-def _properties(weights: list[Tensor], grads: list[Tensor], held: Iterable[Iterable[Tensor]]) -> list[list[Any]]:
+def _properties(
+    weights: list[Tensor], grads: list[Tensor], held: Iterable[Iterable[Tensor]], layout: Callable[[Tensor], Any]
+) -> list[list[Any]]:
     """A list for each property, with an entry for each parameter."""
     return [
-        *(list(map(ask, weights)) for ask in (Tensor.data_ptr, Tensor.stride, _BYTES)),
-        *(list(map(ask, grads)) for ask in (Tensor.stride, _BYTES, _DTYPE, Tensor.get_device)),
+        *(list(map(ask, weights)) for ask in (Tensor.data_ptr, layout, _BYTES)),
+        *(list(map(ask, grads)) for ask in (layout, _BYTES, _DTYPE, Tensor.get_device)),
         *(list(map(Tensor.data_ptr, tensors)) for tensors in held),
     ]
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def _check(param: Tensor, state: dict[str, Any], bits: int) -> _Slot:
@@ -81,11 +87,13 @@ class GroupBatches:
     def __init__(self) -> None:
         self._checked: dict[tuple[Any, ...], _Slot] = {}
         """Each checked parameter, by its signature at the time of the check."""
-        self._identities: list[int] = []
+        self._params: list[Tensor] = []
         self._properties: list[list[Any]] | None = None
         self._steps: list[int] = []
         self._sharded, self._bits = False, 0
         self._state_keys: Sequence[str] = formats.STATE_TENSORS
+        self._layout: Callable[[Tensor], Any] = Tensor.stride
+        """What a step compares of each layout. If all tensors are contiguous, it is quicker to ask only for that."""
 
     def prepare(self, params: list[Tensor], first_index: int, all_states: Any, bits: int) -> None:
         """Check and sort the parameters that have a gradient."""
@@ -95,26 +103,29 @@ class GroupBatches:
             present = [grad is not None for grad in self._grads]
             params, self._grads = list(compress(params, present)), list(compress(self._grads, present))
             self._indices = list(compress(self._indices, present))
-        self._params, self._states = params, list(map(all_states.__getitem__, params))
+        self._states = list(map(all_states.__getitem__, params))
 
-        if (identities := list(map(id, params))) != self._identities or bits != self._bits:
-            self._identities, self._bits, self._properties = identities, bits, None
+        if not _are_same(params, self._params) or bits != self._bits:
+            self._params, self._bits, self._properties = list(params), bits, None
             self._sharded = any(hasattr(param, "to_local") for param in params)
         if self._sharded:
             self._grads = [local(dense_gradient(param)) for param in params]
-        if self._look_up(self._state_keys) != self._properties or self._look_up_steps() != self._steps:
+        if self._look_up(self._state_keys, self._layout) != self._properties or self._look_up_steps() != self._steps:
             self._properties = None  # If the sorting raises, the next step sorts again.
             self._sort()
             self._state_keys = tuple(
                 key for key in formats.STATE_TENSORS if any(key in state for state in self._states)
             )
-            self._properties = self._look_up(self._state_keys)
+            is_usual = all(slot.in_one_layout and slot.piece.weight.is_contiguous() for slot in self._slots)
+            self._layout = Tensor.is_contiguous if is_usual else Tensor.stride
+            self._properties = self._look_up(self._state_keys, self._layout)
 
-    def _look_up(self, state_keys: Sequence[str]) -> list[list[Any]]:
-        held = [map(dict.get, self._states, repeat(key), repeat(_ABSENT)) for key in state_keys]
+    def _look_up(self, state_keys: Sequence[str], layout: Callable[[Tensor], Any]) -> list[list[Any]]:
+        weights = self._params
+        held: list[Iterable[Tensor]] = [map(dict.get, self._states, repeat(key), repeat(_ABSENT)) for key in state_keys]
         if self._sharded:
-            return _properties(list(map(local, self._params)), self._grads, (map(local, each) for each in held))
-        return _properties(self._params, self._grads, held)
+            weights, held = list(map(local, weights)), [map(local, each) for each in held]
+        return _properties(weights, self._grads, held, layout)
 
     def _look_up_steps(self) -> list[Any]:
         return list(map(dict.get, self._states, repeat("step")))
@@ -122,13 +133,13 @@ class GroupBatches:
     def _signatures(self) -> list[tuple[Any, ...]]:
         """For each parameter, its identity and every property that ``_check`` depends on."""
         kinds_of_step = map(type, self._look_up_steps())
-        columns = self._identities, repeat(self._bits), kinds_of_step, *self._look_up(formats.STATE_TENSORS)
-        return list(zip(*columns, strict=False))
+        properties = self._look_up(formats.STATE_TENSORS, Tensor.stride)
+        return list(zip(map(id, self._params), repeat(self._bits), kinds_of_step, *properties, strict=False))
 
     def _sort(self) -> None:
         found = zip(self._params, self._states, self._signatures(), strict=True)
         self._slots = [self._checked.get(key) or _check(param, state, self._bits) for param, state, key in found]
-        identities = set(self._identities)
+        identities = set(map(id, self._params))
         self._checked = {key: slot for key, slot in self._checked.items() if key[0] not in identities}
         self._checked.update(zip(self._signatures(), self._slots, strict=True))
 

@@ -1,7 +1,7 @@
 """The global gradient norm in one pass, without touching the gradients."""
 
 from collections import defaultdict
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any
 
 import torch
@@ -10,12 +10,15 @@ from torch import Tensor
 from hf_lr_extras.optim.kernels import choice
 from hf_lr_extras.optim.kernels.state import local
 
+_DTYPE, _DEVICE = attrgetter("dtype"), attrgetter("device")
+
 
 def _are_plain_and_alike(tensors: list[Tensor]) -> bool:
     """Whether all tensors are dense and contiguous, with one dtype and device. This usual case needs no sorting."""
-    if set(map(type, tensors)) != {Tensor} or not all(map(Tensor.is_contiguous, tensors)):
+    if not tensors or countOf(map(type, tensors), Tensor) < len(tensors) or not all(map(Tensor.is_contiguous, tensors)):
         return False
-    return len(set(map(attrgetter("dtype"), tensors))) == len(set(map(attrgetter("device"), tensors))) == 1
+    first = tensors[0]
+    return all(countOf(map(ask, tensors), ask(first)) == len(tensors) for ask in (_DTYPE, _DEVICE))
 
 
 def _sorted_by_kind(tensors: list[Tensor]) -> list[tuple[list[Tensor], Any]]:
