@@ -26,7 +26,7 @@ def plan_of_trainer(trainer: Any, run: Record | None = None) -> Plan:
     inheritable = _inheritable(trainer)
     record = _inherit(run, given, inheritable)
     if not _can_find_best_model(record.values):
-        record = _inherit(run, given, inheritable - _of_best_model(record))
+        record = _inherit(run, given, inheritable - _flags_that_need_best_model(record))
     return Plan.of(record)
 
 
@@ -47,7 +47,7 @@ def _can_find_best_model(flags: dict[str, Any]) -> bool:
     return saves != "steps" or min(intervals) < 1 or intervals[0] % intervals[1] == 0
 
 
-def _of_best_model(record: Record) -> set[str]:
+def _flags_that_need_best_model(record: Record) -> set[str]:
     saves_best = record.values.get("save_strategy") == "best"
     return {"load_best_model_at_end", *(["save_strategy"] if saves_best else [])}
 
