@@ -36,7 +36,8 @@ def inherit(run: Record, typed: Mapping[str, Any]) -> Record:
     """The run's record, with the flags that are typed now over its own."""
     typed_anew = [name for name, value in typed.items() if not same_value(value, run.typed.get(name))]
     dropped = {other for name in typed_anew for other in REPLACES.get(name, ())}
-    dropped |= {name for name, owner in _BELONG_TO.items() if owner in changes(run, typed)}
+    changed = changes(run, typed)
+    dropped |= {name for name, owner in _BELONG_TO.items() if owner in changed}
     own = {name: value for name, value in run.typed.items() if name not in dropped and name not in typed}
     defaults = {name: value for name, value in run.defaults.items() if name not in dropped & _BELONG_TO.keys()}
     if dropped & run.typed.keys() & {"lr_scheduler_kwargs", "optim_args"}:  # They may have held the peak rate or eps.
