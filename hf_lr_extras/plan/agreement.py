@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hf_lr_extras import stock_declarations
 from hf_lr_extras.optim import registry
 from hf_lr_extras.optim.registry import OPTIMIZERS, OptimizerKind
 from hf_lr_extras.plan.flags import Flags
@@ -57,8 +58,8 @@ def choose_optimizer(
     name = agreed("the optimizer", {"optim": typed.get("optim"), "optimizer_config": config and config.optimizer})
     name = name or flags.optim
     if config is None and name not in registry.names_by_flag():
-        if name not in registry.TORCH_ADAMW and name not in registry.stock_names():
-            raise unknown("optim", name, [*registry.names_by_flag(), *registry.stock_names()], listed=100)
+        if name not in registry.TORCH_ADAMW and name not in (stock_names := stock_declarations.optimizer_names()):
+            raise unknown("optim", name, [*registry.names_by_flag(), *stock_names], listed=100)
         return ChosenOptimizer(None, {}, {"learning_rate": _rate(flags, typed, {}, config, schedule)})
 
     kind = OPTIMIZERS[name]
