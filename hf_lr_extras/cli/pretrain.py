@@ -5,6 +5,7 @@ import time
 from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
 from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.esm.pretraining.command import Command
+from hf_lr_extras.esm.pretraining.flags import REFUSED, WITHOUT_EFFECT, AllFlags
 
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
 When you resume, extend, branch or cool down a run, flags that you leave out keep their saved values.
@@ -58,9 +59,7 @@ def main(argv: list[str]) -> None:
 
 
 def _print_help(everything: bool) -> None:
-    from hf_lr_extras.esm.pretraining.arguments import REFUSED, WITHOUT_EFFECT, PretrainArguments
-
-    texts = help_texts(PretrainArguments) | OWN_FLAGS
+    texts = help_texts(AllFlags) | OWN_FLAGS
     sections = {title: {name: texts.pop(name) for name in names} for title, names in _SECTIONS.items()}
     if everything:
         sections["others"] = {name: text for name, text in texts.items() if name not in (*REFUSED, *WITHOUT_EFFECT)}

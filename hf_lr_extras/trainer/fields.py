@@ -5,8 +5,7 @@ import inspect
 from enum import Enum
 from typing import Any, get_args
 
-import transformers
-
+from hf_lr_extras import stock_declarations
 from hf_lr_extras.settings import Number, Text, Whole, converted
 
 _READERS: dict[type, Any] = {bool: bool, int: Whole, float: Number, str: Text}
@@ -24,16 +23,14 @@ def plain(value: Any) -> Any:
     return value.value if isinstance(value, Name | Enum) else value
 
 
-def flag(text: str, default: Any = None) -> Any:
-    """A keyword-only dataclass field with its help text."""
-    return dataclasses.field(default=default, kw_only=True, metadata={"help": text.replace("%", "%%")})
+def flag(text: str, default: Any = None, *, positional: bool = False) -> Any:
+    """A dataclass field with its help text. A ``positional`` field that redeclares a stock one keeps its position."""
+    return dataclasses.field(default=default, kw_only=not positional, metadata={"help": text.replace("%", "%%")})
 
 
-def stock_flag(name: str = "", text: str = "", default: Any = None) -> Any:
-    """A stock field, redeclared so that leaving it out can be told from typing its default. It keeps its position."""
-    if text:
-        return dataclasses.field(default=default, metadata={"help": text.replace("%", "%%")})
-    stock = transformers.TrainingArguments.__dataclass_fields__[name]
+def stock_flag(name: str, default: Any = None) -> Any:
+    """A stock field with its help and position, redeclared so that leaving it out differs from typing its default."""
+    stock = stock_declarations.training_arguments().__dataclass_fields__[name]
     # HfArgumentParser lets a switch go without a value only if the switch's default is a bool.
     switch = {"nargs": "?", "const": True} if isinstance(stock.default, bool) else {}
     return dataclasses.field(default=default, metadata={"help": stock.metadata.get("help", ""), **switch})

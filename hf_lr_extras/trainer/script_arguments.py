@@ -14,6 +14,7 @@ from transformers.training_args import OptimizerNames
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.arguments import ArgumentsMixin
 from hf_lr_extras.trainer.fields import Name, declared_default
+from hf_lr_extras.trainer.flags import TrainerFlags
 
 _STOCK_FIELDS = transformers.TrainingArguments.__dataclass_fields__
 _OUR_FIELDS = ArgumentsMixin.__dataclass_fields__
@@ -83,7 +84,7 @@ def arguments_class(script_class: Any, taken: frozenset[str] = frozenset()) -> A
         raise InputError(f"{script_class.__name__}.{hidden[0]} has the name of a method that hf-lr-extras needs")
 
     yielded = taken | ADDED_FLAGS.intersection(script_fields)
-    hints = inspect.get_annotations(ArgumentsMixin)
+    hints = inspect.get_annotations(TrainerFlags)
     fields = {name: _our_field(name, script_fields.get(name)) for name in _OUR_FIELDS if name not in yielded}
     fields |= {name: dataclasses.field(default=None, init=False) for name in yielded - script_fields.keys()}
     for name in yielded & script_fields.keys():
