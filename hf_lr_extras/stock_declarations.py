@@ -36,8 +36,8 @@ def choices(flag: str) -> list[str]:
     field = training_arguments().__dataclass_fields__.get(flag)
     if field is None:
         return []
-    members = [member.value for kind in typing.get_args(field.type) if isinstance(kind, EnumType) for member in kind]
-    return members or list(field.metadata.get("choices", ()))
+    enums: list[Any] = [kind for kind in typing.get_args(field.type) if isinstance(kind, EnumType)]
+    return [member.value for enum in enums for member in enum] or list(field.metadata.get("choices", ()))
 
 
 def _declarations() -> Any:
@@ -78,11 +78,11 @@ def _dataclass(node: ast.ClassDef, enums: dict[str, Any]) -> type:
 
 
 def _field(call: Any) -> Any:
-    """The field that a call of ``field`` declares, without any default or metadata that the module computes."""
+    """The field that a call of ``field`` declares, without the default or metadata that the module would compute."""
     keywords = {each.arg: each.value for each in call.keywords}
     metadata = keywords.get("metadata", ast.Dict([], []))
     entries = dict(zip(map(ast.literal_eval, metadata.keys), metadata.values, strict=True))
-    return dataclasses.field(**{"default": None} | _literals(keywords) | {"metadata": _literals(entries)})
+    return dataclasses.field(default=_literals(keywords).get("default"), metadata=_literals(entries))
 
 
 def _literals(expressions: dict[str, ast.expr]) -> dict[str, Any]:
