@@ -172,9 +172,6 @@ class ArgumentsMixin(TrainerFlags, _Stock):  # type: ignore[misc, valid-type]
         """Fill the fields with a plan's values in effect."""
         typed, known = self.typed_flags(), self.default_flags() | plan.record.values
         values = {name: known[name] for name in known.keys() & self.__dataclass_fields__.keys() - typed.keys()}
-        # A record keeps a flag as it was typed, and the text "False" would count as true.
-        recorded = present(plan.record.typed).keys() & values.keys() & self.flags_to_convert()
-        values |= with_annotated_types(type(self), {name: values[name] for name in recorded})
         for name, value in values.items():
             if isinstance(getattr(self, name), Enum) and name not in STOCK_DEFAULTS:
                 values[name] = type(getattr(self, name))(value)

@@ -11,7 +11,8 @@ from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.plan.record import Record
 from hf_lr_extras.settings import present
 from hf_lr_extras.trainer import precision
-from hf_lr_extras.trainer.arguments import ArgumentsMixin, record_of
+from hf_lr_extras.trainer.arguments import ArgumentsMixin, TrainingArguments, record_of
+from hf_lr_extras.trainer.fields import with_annotated_types
 
 _IN_DEEPSPEEDS_CONFIG = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm")
 
@@ -31,7 +32,8 @@ def plan_of_trainer(trainer: Any, run: Record | None = None) -> Plan:
 
 
 def _inherit(run: Record, given: Record, names: set[str]) -> Record:
-    typed = {name: value for name, value in run.typed.items() if name in names}
+    # Earlier releases of pretrain saved flags as text, and the text "False" would count as true.
+    typed = with_annotated_types(TrainingArguments, {name: value for name, value in run.typed.items() if name in names})
     defaults = given.defaults | {name: value for name, value in present(run.defaults).items() if name in names}
     if "num_train_epochs" in given.typed:  # A length that is typed now beats one that the run had as a default.
         defaults["max_steps"] = given.defaults.get("max_steps")

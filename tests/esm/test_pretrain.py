@@ -380,9 +380,9 @@ def test_a_repeated_train_file_adds_to_the_data(run, tmp_path, caplog):
     [
         ("--max_steps=1e19", "max_steps comes to 1e.19"),
         ("--max_steps=1e30 tokens", "max_steps comes to"),
-        ("--max_length=1e10", "max_length is 1e10, .* less than"),
+        ("--max_length=1e10", "max_length is 10000000000, .* less than"),
         ("--seed=4294967296", "seed is 4294967296"),
-        ("--tokens_per_step=5B", "tokens_per_step is 5B, .* less than"),
+        ("--tokens_per_step=5B", "tokens_per_step is 5000000000, .* less than"),
         ("--lr_groups=" + "[" * 1000, "nested deeper"),
     ],
     ids=lambda value: value[:24],

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_lr_extras.esm.pretraining import folder, presets, recipes
+from hf_lr_extras.esm.pretraining.flags import AllFlags
 from hf_lr_extras.plan import inheritance
 from hf_lr_extras.plan.flags import with_absolute_paths
 from hf_lr_extras.plan.record import Record
 from hf_lr_extras.settings import InputError, present
 from hf_lr_extras.trainer.checkpoints import choice, store
+from hf_lr_extras.trainer.fields import with_annotated_types
 
 _FIXED_FOR_BRANCHES = ("recipe", "initialization", "alphabet", "seed", "data_seed", "max_length")
 _LENGTHS = {"max_steps", "num_train_epochs"}
@@ -23,7 +25,7 @@ class Command:
     output: Path
     resume: Path | bool | None
     typed: dict[str, Any]
-    """The flags of this command that go into the record, with absolute paths."""
+    """The flags of this command that go into the record, with their annotated types and absolute paths."""
     record: Record
     """The flags that are typed now, over those of the earlier run."""
     saved_record: Record | None = None
@@ -33,6 +35,7 @@ class Command:
 
     @classmethod
     def read(cls, flags: dict[str, Any]) -> "Command":
+        flags = with_annotated_types(AllFlags, flags)
         resume = choice.read_request(flags.get("resume_from_checkpoint"))
         output = Path(
             os.path.abspath(os.path.expanduser(str(flags.get("output_dir") or _default_output(flags, resume))))
@@ -67,7 +70,7 @@ class Command:
             return cls(output, None, typed, recipes.new_record(typed), only_evaluates=True)
         own = {name: value for name, value in run.values.items() if name in ("max_length", "max_eval_samples")}
         own |= present(run.splits[-1].flags | ({"train_weights": None} if "train_file" in typed else {}))
-        record = recipes.new_record(inheritance.inherit(Record(own, {}), typed).typed)
+        record = recipes.new_record(inheritance.inherit(Record(with_annotated_types(AllFlags, own), {}), typed).typed)
         return cls(output, None, typed, replace(record, splits=run.splits), run, only_evaluates=True)
 
 
@@ -79,7 +82,7 @@ def _default_output(flags: dict[str, Any], resume: Path | bool | None) -> str:
 
 def _asks_only_to_evaluate(flags: dict[str, Any]) -> bool:
     has_length = flags.keys() & {*_LENGTHS, "cooldown"}
-    do_eval, do_train = (inheritance.same_value(flags.get(name), True) for name in ("do_eval", "do_train"))
+    do_eval, do_train = (bool(flags.get(name)) for name in ("do_eval", "do_train"))
     has_training_data = flags.keys() & {"train_file", "dataset_name", "resume_from_checkpoint"}
     if "model_name_or_path" not in flags or not (do_eval or "validation_file" in flags):
         return False

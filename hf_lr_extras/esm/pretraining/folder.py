@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from hf_lr_extras.esm.pretraining.flags import AllFlags
 from hf_lr_extras.files import read_json
 from hf_lr_extras.plan import record as records
 from hf_lr_extras.plan.record import Record
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.checkpoints import choice, saved_arguments, store
 from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
+from hf_lr_extras.trainer.fields import with_annotated_types
 
 TRAIN_RESULTS, EVAL_RESULTS, PLOT = "train_results.json", "eval_results.json", "training.png"
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -48,7 +51,7 @@ def record_of_run(folder: Path) -> Record | None:
     if not (has_saved and records.read_saved(folder).get("data")) or (folder / store.MANIFEST).exists():
         return None
     record = (choice.newest(folder, choice.FOR_READING) or Checkpoint.open(folder)).record
-    return record if record.splits else None
+    return _pretraining_record(record)
 
 
 def record_of_model(folder: Path) -> Record | None:
@@ -56,7 +59,12 @@ def record_of_model(folder: Path) -> Record | None:
     record = Checkpoint.open(folder).record if (folder / store.MANIFEST).exists() else records.load(folder)
     if record is None:
         return record_of_run(folder) if folder.is_dir() else None
-    return record if record.splits else None
+    return _pretraining_record(record)
+
+
+def _pretraining_record(record: Record) -> Record | None:
+    """``None`` for another kind of run. Flags that an earlier release saved as text get their annotated types."""
+    return replace(record, typed=with_annotated_types(AllFlags, record.typed)) if record.splits else None
 
 
 def check_free_for_new_run(folder: Path) -> None:
