@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_lr_extras.settings import InputError, RunError, overridden, read_mapping, unknown
+from hf_lr_extras.trainer.fields import field_types
 
 OWN_FLAGS = {"plugin": "A Python file that calls register_schedule or register_optimizer."}
 
@@ -49,6 +50,8 @@ def read_command_line(argv: list[str], lists: Collection[str] = ()) -> CommandLi
         if (name := key.removeprefix("flag ")) == key:
             continue
         if name in (*lists, "config", "plugin", "output"):
+            if not all(occurrences):
+                raise InputError(f"--{name} needs a value")
             flags[name] = [value for values in occurrences for value in values]
         elif strays := [value for values in occurrences for value in values[1:]]:
             raise InputError(f"{strays[0]} follows no flag; files and checkpoints come before the flags")
@@ -81,10 +84,8 @@ def training_flags(argv: list[str], alternatives: Any = ()) -> dict[str, Any]:
     return {name.removeprefix("no_"): False if name.startswith("no_") else value for name, value in flags.items()}
 
 
-def build_arguments(kind: Any, flags: dict[str, Any]) -> Any:
-    """An instance of the arguments class ``kind``, which converts the values itself."""
-    from hf_lr_extras.trainer.fields import field_types
-
+def declared_flags(kind: Any, flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags, once each is known to be a field of the dataclass ``kind`` and to have a value if it needs one."""
     types, given = field_types(kind), {}
     for name, value in flags.items():
         if name not in types:
@@ -94,8 +95,13 @@ def build_arguments(kind: Any, flags: dict[str, Any]) -> Any:
         elif isinstance(value, list) and len(value) == 1 and not any("list" in str(each) for each in types[name]):
             [value] = value
         given[name] = value
+    return given
+
+
+def build_arguments(kind: Any, flags: dict[str, Any]) -> Any:
+    """An instance of the arguments class ``kind``, which converts the values itself."""
     try:
-        return kind(**given)
+        return kind(**declared_flags(kind, flags))
     except ValueError as error:  # The checks of transformers.
         raise InputError(str(error)) from None
 

@@ -12,8 +12,11 @@ from hf_lr_extras.cli import terminal
 from hf_lr_extras.cli.curves import SavedFlags, drawing, read_saved_flags
 from hf_lr_extras.cli.flags import OWN_FLAGS, print_help, read_command_line
 from hf_lr_extras.cli.outputs import check_output, write_csv, writing
+from hf_lr_extras.plan.agreement import check_schedule_name
+from hf_lr_extras.plan.flags import parse_length_flag
 from hf_lr_extras.schedules import SCHEDULES, make_schedule
-from hf_lr_extras.settings import InputError, parse_mapping, unknown
+from hf_lr_extras.schedules.lengths import parse_warmup_flag
+from hf_lr_extras.settings import InputError, NonNegative, converted, parse_mapping, unknown
 from hf_lr_extras.study.forecasting.api import Forecast, forecast
 from hf_lr_extras.study.forecasting.picture import ForecastLine, draw_forecasts
 from hf_lr_extras.study.forecasting.recommending import Recommendation, best_run_stretched
@@ -47,13 +50,7 @@ def main(argv: list[str]) -> None:
         return print_help(
             "hf-lr-extras forecast RUN... [CONFIG ...] --max_steps N [--flag value ...]", _ABOUT, sections
         )
-    for name, value in typed.items():
-        if name not in _OWN_HELP | _CANDIDATE_HELP:
-            raise unknown("flag", name, _OWN_HELP | _CANDIDATE_HELP)
-        if value is True or value == []:
-            raise InputError(f"--{name} needs a value")
-    if "max_steps" not in typed:
-        raise InputError("give --max_steps, the length of the run to forecast")
+    _check_flags(typed)
     outputs = [Path(file).expanduser() for file in typed.pop("output", ())]
     for file in outputs:
         check_output(file, [".png", ".svg", ".csv", ".yaml", ".yml"], [Path(each).expanduser() for each in sources])
@@ -67,6 +64,23 @@ def main(argv: list[str]) -> None:
     terminal.write([*_backtest_table(fit), "", *_ranking_table(fit, ranked), "", *_advice(recommendation)])
     for file in outputs:
         _write(file, fit, ranked, recommendation.flags)
+
+
+def _check_flags(typed: dict[str, Any]) -> None:
+    """Refuse bad names and values before the runs are fitted, which takes seconds."""
+    for name, value in typed.items():
+        if name not in _OWN_HELP | _CANDIDATE_HELP:
+            raise unknown("flag", name, _OWN_HELP | _CANDIDATE_HELP)
+        if value is True:
+            raise InputError(f"--{name} needs a value")
+    if "max_steps" not in typed:
+        raise InputError("give --max_steps, the length of the run to forecast")
+    parse_length_flag("max_steps", typed["max_steps"])
+    parse_warmup_flag(typed.get("warmup_steps", 0))
+    converted("learning_rate", NonNegative, typed.get("learning_rate", 0))
+    parse_mapping(typed.get("lr_scheduler_kwargs"), "lr_scheduler_kwargs")
+    for name in typed.get("lr_scheduler_type", ()):
+        check_schedule_name(name)
 
 
 def _is_config(path: Path) -> bool:

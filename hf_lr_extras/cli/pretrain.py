@@ -2,10 +2,10 @@
 
 import time
 
-from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, help_texts, print_help, training_flags
+from hf_lr_extras.cli.flags import OWN_FLAGS, build_arguments, declared_flags, help_texts, print_help, training_flags
 from hf_lr_extras.esm.pretraining import recipes
 from hf_lr_extras.esm.pretraining.command import Command
-from hf_lr_extras.esm.pretraining.flags import REFUSED, WITHOUT_EFFECT, AllFlags
+from hf_lr_extras.esm.pretraining.flags import REFUSED, WITHOUT_EFFECT, AllFlags, check_flags
 
 _ABOUT = """Pretrain, continue or evaluate an ESM-2 protein model. The same command again continues a stopped run.
 When you resume, extend, branch or cool down a run, flags that you leave out keep their saved values.
@@ -43,8 +43,10 @@ def main(argv: list[str]) -> None:
     flags = training_flags(argv, (*recipes.ALTERNATIVES, ("cooldown", "max_steps", "num_train_epochs")))
     if flags.keys() & {"help", "help_all"}:
         return _print_help("help_all" in flags)
-    command = Command.read(flags)
-    recipes.checked_plan(command.record)  # Most mistakes show here, seconds before torch is imported.
+    # Bad flags are refused here, seconds before torch is imported.
+    command = Command.read(declared_flags(AllFlags, flags))
+    recipes.checked_plan(command.record)
+    check_flags(command.record.typed)
 
     import transformers
 

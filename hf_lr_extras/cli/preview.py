@@ -7,6 +7,7 @@ from hf_lr_extras.cli import terminal
 from hf_lr_extras.cli.curves import FLAGS, Drawing, SavedFlags, drawing, read_saved_flags
 from hf_lr_extras.cli.flags import OWN_FLAGS, print_help, read_command_line
 from hf_lr_extras.cli.outputs import check_output, write_csv, writing
+from hf_lr_extras.plan.agreement import check_schedule_name
 from hf_lr_extras.schedules.plot import draw, trace
 from hf_lr_extras.settings import unknown
 
@@ -42,6 +43,8 @@ def main(argv: list[str]) -> None:
         check_output(file, [".png", ".svg", ".csv"], sources)
 
     names = typed.pop("lr_scheduler_type", ())
+    for name in names:  # Drawing a stock schedule imports torch, so every name is checked first.
+        check_schedule_name(name)
     variants = [typed | {"lr_scheduler_type": name} for name in names] or [typed]
     saved = {source: read_saved_flags(source) for source in sources} or {"": SavedFlags({})}
     runs = [

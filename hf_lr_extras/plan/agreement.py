@@ -33,11 +33,15 @@ def agreed(what: str, by_source: ValuesBySource) -> Any:
     return value
 
 
+def check_schedule_name(name: str) -> None:
+    if name not in SCHEDULES and name not in STOCK_SCHEDULES:
+        raise unknown("lr_scheduler_type", name, [*SCHEDULES, *STOCK_SCHEDULES])
+
+
 def choose_schedule(flags: Flags, typed: ValuesBySource, config: OptimizerConfig | None) -> tuple[str, Schedule | None]:
     """The schedule's name, and the schedule unless transformers builds it."""
     name, settings = flags.lr_scheduler_type, parse_mapping(flags.lr_scheduler_kwargs, "lr_scheduler_kwargs")
-    if name not in SCHEDULES and name not in STOCK_SCHEDULES:
-        raise unknown("lr_scheduler_type", name, [*SCHEDULES, *STOCK_SCHEDULES])
+    check_schedule_name(name)
     if config is None:
         return name, SCHEDULES[name].parse(settings, f"lr_scheduler_kwargs of {name}") if name in SCHEDULES else None
 
