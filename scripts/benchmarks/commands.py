@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +19,16 @@ LAUNCHERS = {
     "accelerate launch": [*LAUNCH, f"--config_file={CONFIGS}/one_device.yaml", THREADS, "-m", "hf_lr_extras.esm"],
     "two processes": [*LAUNCH, f"--config_file={CONFIGS}/cpu_processes.yaml", "-m", "hf_lr_extras.esm"],
 }
+BAD_FLAGS = {
+    "run": "--optim=radam train.py",
+    "preview": "--optim=radm",
+    "pretrain": "--train_file=a.fasta --per_device_train_batch_size=4",
+    "compare": "out --outptu=a.png",
+    "forecast": "out --max_steps=long",
+    "average": "out --output_dir",
+    "score": "--alphabet=dna",
+    "embed": "--layer=last",
+}
 
 
 def starts(folder: str) -> None:
@@ -30,10 +41,19 @@ def starts(folder: str) -> None:
         "preview, 50,000 cycles in 5M steps": [*COMMAND, "preview", *RESTARTS],
         "the same with a PNG": [*COMMAND, "preview", *RESTARTS, f"--output={folder}/a.png"],
         "preview, stock cosine": [*COMMAND, "preview", "--lr_scheduler_type=cosine", "--max_steps=5M"],
-        "pretrain --help": [*COMMAND, "pretrain", "--help"],
     }
     seconds = interleaved({name: lambda c=command: watched(*c) for name, command in commands.items()}, 3)
     table("Start-up", ["", "s", "spread"], [[name, f"{median(s):.2f}", spread(s)] for name, s in seconds.items()])
+
+
+def help_and_refusals(folder: str) -> None:
+    commands = {f"{name} --help": ([*COMMAND, name, "--help"], False) for name in BAD_FLAGS}
+    commands["pretrain --help_all"] = [*COMMAND, "pretrain", "--help_all"], False
+    commands["-m hf_lr_extras.esm --help"] = ["-m", "hf_lr_extras.esm", "--help"], False
+    commands |= {f"{name} {words}": ([*COMMAND, name, *words.split()], True) for name, words in BAD_FLAGS.items()}
+    timed = {name: partial(watched, *command, fails=fails) for name, (command, fails) in commands.items()}
+    rows = [[name, f"{median(s):.2f}", spread(s)] for name, s in interleaved(timed, 3).items()]
+    table("Help, and the refusal of a bad flag", ["", "s", "spread"], rows)
 
 
 def runs(folder: str) -> None:
@@ -65,7 +85,7 @@ def memory(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (starts, runs, memory)}
+    parts = {part.__name__: part for part in (starts, help_and_refusals, runs, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -54,8 +54,11 @@ def table(title: str, header: list[str], rows: list[list[object]]) -> None:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def watched(*command: object) -> tuple[float, list[int]]:
-    """Run ``python *command``; return its seconds and, on Linux, its private memory in bytes every 10 ms."""
+def watched(*command: object, fails: bool = False) -> tuple[float, list[int]]:
+    """Run ``python *command``; return its seconds and, on Linux, its private memory in bytes every 10 ms.
+
+    The benchmark ends unless the command succeeds or, with ``fails``, unless it fails.
+    """
     memory, start = [], time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
@@ -63,7 +66,7 @@ def watched(*command: object) -> tuple[float, list[int]]:
             status = Path(f"/proc/{process.pid}/status").read_text()
             memory += [int(size) * 1024 for size in re.findall(r"RssAnon:\s*(\d+)", status)]
             time.sleep(0.01)
-        if process.returncode:
+        if bool(process.returncode) != fails:
             log.seek(0)
             sys.exit(log.read())
     return time.perf_counter() - start, memory
