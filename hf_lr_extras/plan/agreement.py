@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hf_lr_extras import stock_declarations
 from hf_lr_extras.optim import registry
 from hf_lr_extras.optim.registry import OPTIMIZERS, OptimizerKind
 from hf_lr_extras.plan.flags import Flags
@@ -32,11 +33,15 @@ def agreed(what: str, by_source: ValuesBySource) -> Any:
     return value
 
 
+def check_schedule_name(name: str) -> None:
+    if name not in SCHEDULES and name not in STOCK_SCHEDULES:
+        raise unknown("lr_scheduler_type", name, [*SCHEDULES, *STOCK_SCHEDULES])
+
+
 def choose_schedule(flags: Flags, typed: ValuesBySource, config: OptimizerConfig | None) -> tuple[str, Schedule | None]:
     """The schedule's name, and the schedule unless transformers builds it."""
     name, settings = flags.lr_scheduler_type, parse_mapping(flags.lr_scheduler_kwargs, "lr_scheduler_kwargs")
-    if name not in SCHEDULES and name not in STOCK_SCHEDULES:
-        raise unknown("lr_scheduler_type", name, [*SCHEDULES, *STOCK_SCHEDULES])
+    check_schedule_name(name)
     if config is None:
         return name, SCHEDULES[name].parse(settings, f"lr_scheduler_kwargs of {name}") if name in SCHEDULES else None
 
@@ -57,8 +62,8 @@ def choose_optimizer(
     name = agreed("the optimizer", {"optim": typed.get("optim"), "optimizer_config": config and config.optimizer})
     name = name or flags.optim
     if config is None and name not in registry.names_by_flag():
-        if name not in registry.TORCH_ADAMW and name not in registry.stock_names():
-            raise unknown("optim", name, [*registry.names_by_flag(), *registry.stock_names()], listed=100)
+        if name not in registry.TORCH_ADAMW and name not in (stock_names := stock_declarations.optimizer_names()):
+            raise unknown("optim", name, [*registry.names_by_flag(), *stock_names], listed=100)
         return ChosenOptimizer(None, {}, {"learning_rate": _rate(flags, typed, {}, config, schedule)})
 
     kind = OPTIMIZERS[name]
