@@ -83,12 +83,12 @@ def _zeros_for(weight: Tensor) -> Tensor:
 def _move(share: float, averages: list[Tensor], *stored: list[Tensor]) -> None:
     """Move each average by ``share`` towards its exact weight. ``stored`` is the weights, and perhaps remainders."""
     first, tensors = stored[0][0], list(chain(*stored))
-    kernels = choice.numba_for(averages[0].device, first.dtype)
     # The kernel gets addresses, and a weight may have been resized or cast since the average was made.
     sizes = [average.numel() * first.itemsize for average in averages] * len(stored)
-    if kernels and first.is_cpu and list(map(_BYTES, tensors)) == sizes and all(map(Tensor.is_contiguous, tensors)):
-        kernels.move_average(share, averages, *stored)
-    elif first.dtype in formats.DROPPED_BITS:
+    fits = averages[0].is_cpu and list(map(_BYTES, tensors)) == sizes and all(map(Tensor.is_contiguous, tensors))
+    if fits and choice.ran_on_numba("auto", first, lambda numba: numba.move_average(share, averages, *stored)):
+        return
+    if first.dtype in formats.DROPPED_BITS:
         _move_towards_16_bit(list(zip(averages, *stored, strict=True)), share)
     else:
         torch._foreach_lerp_(averages, stored[0], share)

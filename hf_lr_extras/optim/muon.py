@@ -25,6 +25,7 @@ class Muon(KernelOptimizer):
         betas, eps, kernel: The settings of the AdamW part.
         orthogonalize: Set ``False`` for the group of embeddings and heads, or call ``arrange_for``.
         hidden_matrices: For ``arrange_for``: a regular expression over parameter names, in place of measuring.
+        iterations: 3, the default, on equalised rows or columns; or the 5 of ``torch.optim.Muon``.
         precision: The dtype of the orthogonalisation. ``"auto"`` is bf16 where the device has it, and fp32 elsewhere.
         process_group: Ranks that hold the same weights and gradients, as under DDP. They divide the work.
     """
@@ -48,16 +49,21 @@ class Muon(KernelOptimizer):
         eps: float = 1e-8,
         orthogonalize: bool = True,
         hidden_matrices: str | None = None,
+        iterations: int | None = None,
         precision: str = "auto",
         state_bits: int = 32,
         kernel: str = "auto",
         process_group: Any = None,
     ) -> None:
         for_matrices = {"momentum": momentum, "orthogonalize": orthogonalize, "precision": precision}
-        for_matrices["hidden_matrices"] = hidden_matrices
+        for_matrices |= {"hidden_matrices": hidden_matrices, "iterations": iterations}
         for_others = {"betas": betas, "eps": eps, "state_bits": state_bits, "kernel": kernel}
         super().__init__(params, lr=lr, weight_decay=weight_decay, **for_matrices, **for_others)
         self.process_group = process_group
+
+    def _validated(self, group: dict[str, Any]) -> dict[str, Any]:
+        settings = super()._validated(group)
+        return settings | {"iterations": settings["iterations"] or 3}
 
     def arrange_for(self, model: nn.Module, process_group: Any = None, under_zero: bool = False) -> None:
         """Split each group so that only the model's hidden matrices are orthogonalised. Call it before a first step.
@@ -99,7 +105,11 @@ class Muon(KernelOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["state"]:
             self.continue_split(split.saved_names(state_dict["param_groups"]))
-        super().load_state_dict(state_dict)
+        groups = [  # Before version 3 of the state, and in torch.optim.Muon, there are five iterations.
+            group if group.get("format_version", 0) >= 3 else group | {"iterations": 5}
+            for group in state_dict["param_groups"]
+        ]
+        super().load_state_dict(state_dict | {"param_groups": groups})
 
     def _update(self, grad_factor: Tensor | None) -> None:
         self._finish_split()
@@ -143,7 +153,7 @@ class Muon(KernelOptimizer):
         for stacks in matrices.in_stacks(matrices.in_stacks(params, size), ranks):
             for owner, stack in enumerate(stacks):
                 if owner == rank:
-                    own = matrices.orthogonalize(self._directions(stack, group, grad_factor).to(dtype))
+                    own = matrices.orthogonalize(self._directions(stack, group, grad_factor).to(dtype), group)
                 else:
                     self._directions(stack, group, grad_factor)  # Every rank keeps every momentum.
             for owner, stack in enumerate(stacks):
@@ -166,7 +176,7 @@ class Muon(KernelOptimizer):
             layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
             own = self._directions(stack, group, grad_factor).to(matrices.working_dtype(group, device))
             own = DTensor.from_local(own, mesh, by_shard, **layout).redistribute(placements=by_matrix).to_local()
-            own = matrices.orthogonalize(own) if len(own) else own
+            own = matrices.orthogonalize(own, group) if len(own) else own
             own = DTensor.from_local(own, mesh, by_matrix, **layout).redistribute(placements=by_shard).to_local()
             self._descend(stack, own, group)
 

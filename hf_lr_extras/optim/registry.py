@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import create_model
 
+from hf_lr_extras import stock_declarations
 from hf_lr_extras.optim import settings
 from hf_lr_extras.optim.kernels.coefficients import rectification
 from hf_lr_extras.settings import InputError, Settings
@@ -32,6 +32,8 @@ class OptimizerKind:
     """False where the name has a stock meaning as a flag, and ours only in ``optimizer_config``."""
     continues: frozenset[str] = frozenset()
     """The other optimizers whose saved state this one can load."""
+    saved_unless_given: frozenset[str] = frozenset()
+    """The settings that a resumed run takes from its saved state if they are ``None``."""
     adapt: str | None = None
     """The ``module:name`` of a function that fits the class and the settings to the model."""
     refuses: Callable[[Mapping[str, Any], str], str | None] = lambda settings, engine: None
@@ -78,7 +80,13 @@ OPTIMIZERS = {
             continues=_ADAM_STATE | {"radam_8bit"},
             refuses=_refuses_to_shard_blocks,
         ),
-        OptimizerKind("muon", "hf_lr_extras.optim.muon:Muon", settings.MuonSettings, refuses=_refuses_flat_parameters),
+        OptimizerKind(
+            "muon",
+            "hf_lr_extras.optim.muon:Muon",
+            settings.MuonSettings,
+            saved_unless_given=frozenset({"iterations"}),
+            refuses=_refuses_flat_parameters,
+        ),
         OptimizerKind(
             "adam",
             "torch.optim:Adam",
@@ -111,12 +119,6 @@ def names_by_flag() -> list[str]:
     return [name for name, kind in OPTIMIZERS.items() if kind.by_flag]
 
 
-@cache
-def stock_names() -> list[str]:
-    """The optimizer names of the installed transformers. The first call imports it, which takes seconds."""
-    return [name.value for name in resolve_name("transformers.training_args:OptimizerNames")]
-
-
 def can_continue(name: str, saved_by: str) -> bool:
     others = OPTIMIZERS[name].continues if name in OPTIMIZERS else _ADAM_STATE if name in TORCH_ADAMW else frozenset()
     return saved_by == name or saved_by in others
@@ -128,7 +130,7 @@ def register_optimizer(name: str, optimizer_class: type) -> None:
         raise TypeError(f"register_optimizer({name!r}, ...) takes a subclass of torch.optim.Optimizer")
     # The same class may register again, as when a notebook cell is run twice.
     holder = OPTIMIZERS[name].optimizer_class if name in OPTIMIZERS else optimizer_class
-    if name in stock_names() or repr(holder) != repr(optimizer_class):
+    if name in stock_declarations.optimizer_names() or repr(holder) != repr(optimizer_class):
         raise InputError(f"the optimizer name {name!r} is taken")
     fields: dict[str, Any] = {}
     for owner in optimizer_class.__mro__[:-2]:  # What a class takes as **kwargs is in the signature of its base.

@@ -47,6 +47,8 @@ class MuonSettings(KernelSettings):
     momentum: Beta = 0.95
     orthogonalize: bool = True
     hidden_matrices: Annotated[str, AfterValidator(_compiles)] | None = None
+    iterations: Literal[3, 5] | None = None
+    """``None`` is 3 for a new run, and the saved number for a resumed one."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     state_bits: Literal[32] = 32
 

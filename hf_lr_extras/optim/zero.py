@@ -91,7 +91,7 @@ class Partition:
             by_shape[each.param.shape].append(each.span)
         for shape, spans in by_shape.items():
             for stack in matrices.in_stacks(spans, matrices.stack_size(shape, self.device)):
-                directions = matrices.orthogonalize(self._directions(stack, momentum, group).view(-1, *shape))
+                directions = matrices.orthogonalize(self._directions(stack, momentum, group).view(-1, *shape), group)
                 matrices.descend([self.flat[span] for span in stack], directions.flatten(1), shape, group)
 
     def _update_shared(self, held: list[_Held], momentum: Tensor, group: Mapping[str, Any]) -> None:
@@ -110,6 +110,6 @@ class Partition:
         for each, own_part in zip(held, own_parts, strict=True):
             parts[self.rank] = own_part
             whole = torch.cat([parts[rank] for rank in each.lengths]).view(1, *each.param.shape)
-            by_rank = matrices.orthogonalize(whole).view(1, -1).split(list(each.lengths.values()), dim=1)
+            by_rank = matrices.orthogonalize(whole, group).view(1, -1).split(list(each.lengths.values()), dim=1)
             direction = by_rank[list(each.lengths).index(self.rank)]
             matrices.descend([self.flat[each.span]], direction, each.param.shape, group)

@@ -23,6 +23,12 @@ class ChosenOptimizer(NamedTuple):
     flags: dict[str, Any]
     """The values in effect of the flags that feed the optimizer."""
 
+    @property
+    def settings_over_saved(self) -> list[str]:
+        """The names of the settings that replace those of a loaded state."""
+        open_ones = self.kind.saved_unless_given if self.kind else ()
+        return [name for name, value in self.settings.items() if value is not None or name not in open_ones]
+
 
 def agreed(what: str, by_source: ValuesBySource) -> Any:
     """The one value that all places give for a setting; ``None`` if none gives any."""

@@ -83,7 +83,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         return bool(self.compute_loss_func or (self.model_accepts_loss_kwargs and num_items_in_batch is not None))
 
     def use_scheduler_for_this_run(self, scheduler: Any) -> None:
-        """The next ``train()`` then starts a fresh curve."""
+        """Set the scheduler, and mark it as the Trainer's own so that the next ``train()`` builds a new one."""
         self.lr_scheduler, self._created_lr_scheduler = scheduler, True
 
     @property
@@ -133,7 +133,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
             super()._run_epoch(**kwargs)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
-        """The loop calls ``_get_grad_norm`` next, where the guard clips."""
+        """Do nothing. The stock loop calls ``_get_grad_norm`` right afterwards, and our version of that clips."""
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
         return self.guard.clip_and_check(model, partial(self._stock_clip, model))
@@ -234,7 +234,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         precision.restore_after_loading(self)
         if self.group_settings is not None:
             optimizer_state.restore_settings(
-                self.optimizer, self.group_settings, self.lr_scheduler, self.plan.optimizer.settings
+                self.optimizer, self.group_settings, self.lr_scheduler, self.plan.optimizer.settings_over_saved
             )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

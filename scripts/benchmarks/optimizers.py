@@ -21,6 +21,7 @@ from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 SETTINGS = {"lr": 4e-4, "betas": (0.9, 0.98), "eps": 1e-8, "weight_decay": 0.01}
 CLIP = ("ours, with clipping", "clip_grad_norm_ + fused AdamW")
+IN_FP32 = ("ours, products in fp32", "five plain iterations in fp32")
 
 
 def shapes(name: str) -> list[torch.Size]:
@@ -93,6 +94,19 @@ def temporary_bytes(step: Callable[[], None]) -> int:
     return peak() - before
 
 
+@torch.no_grad()
+def plain_muon_step(params: list[torch.Tensor], momenta: list[torch.Tensor]) -> None:
+    """The published update in fp32, as a processor without bf16 has to make it."""
+    for p, momentum in zip(params, momenta, strict=True):
+        direction = p.grad.lerp(momentum.lerp_(p.grad, 0.05), 0.95)
+        is_tall = len(p) > p.shape[1]
+        x = (direction.T if is_tall else direction) / direction.norm()
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        p.mul_(1 - 1e-5).sub_(x.T if is_tall else x, alpha=2e-4 * max(p.shape) ** 0.5)
+
+
 def compare_muon(shape: str, dtype: torch.dtype, rounds: int) -> None:
     """On the hidden matrices alone, since torch's takes nothing else."""
     sizes = [
@@ -102,10 +116,14 @@ def compare_muon(shape: str, dtype: torch.dtype, rounds: int) -> None:
     for p in params:
         p.grad = torch.randn_like(p) * 1e-3
     steps = {"ours": Muon(params).step, "torch": torch.optim.Muon(params, adjust_lr_fn="match_rms_adamw").step}
+    if dtype == torch.float32:
+        steps[IN_FP32[0]] = Muon(params, precision="float32").step
+        steps[IN_FP32[1]] = partial(plain_muon_step, params, list(map(torch.zeros_like, params)))
     interleaved(steps, 1)
-    seconds = interleaved(steps, rounds)
-    ours = median(seconds["ours"])
-    rows = [[name, f"{median(s) * 1e3:.1f}", spread(s), f"{median(s) / ours:.2f}"] for name, s in seconds.items()]
+    seconds, rows = interleaved(steps, rounds), []
+    for name, times in seconds.items():
+        ours = median(seconds[IN_FP32[0] if name in IN_FP32 else "ours"])
+        rows.append([name, f"{median(times) * 1e3:.1f}", spread(times), f"{median(times) / ours:.2f}"])
     table(f"{shape}, {dtype}: {len(params)} matrices", ["optimizer", "ms", "spread", "time / ours"], rows)
 
 

@@ -131,7 +131,7 @@ def test_the_kernel_and_plain_torch_give_the_mean_of_the_exact_weights(monkeypat
         torch.testing.assert_close(list(average.held.values()), expected, rtol=3e-7, atol=0)
 
     averaged()
-    monkeypatch.setattr(choice, "numba_for", lambda *_: None)
+    monkeypatch.setattr(choice, "ran_on_numba", lambda *_: False)
     monkeypatch.setattr(exchange, "_CHUNK", {"cpu": 1000})
     averaged()
 

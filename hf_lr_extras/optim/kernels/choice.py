@@ -71,9 +71,15 @@ def squared_norm(kernel: str, tensors: list[Tensor]) -> Tensor:
     return _with_trial(kernel, library(), device, lambda: _load(library() or "reference").squared_norm(tensors))
 
 
-def numba_for(device: torch.device, dtype: torch.dtype) -> ModuleType | None:
-    """The numba kernels, if they serve such tensors on this machine."""
-    return _load("numba") if _one_pass_library("auto", device, dtype) == "numba" else None
+def ran_on_numba(kernel: str, weight: Tensor, call: Callable[[ModuleType], object]) -> bool:
+    """Make ``call`` with the numba kernels, if ``kernel`` allows them and they serve such a weight on this machine."""
+
+    def serves() -> bool:
+        return _one_pass_library(kernel, weight.device, weight.dtype) == "numba"
+
+    if serves():
+        _with_trial(kernel, "numba", weight.device, lambda: serves() and call(_load("numba")))
+    return serves()
 
 
 def _with_trial(kernel: str, library: str | None, device: torch.device, call: Callable[[], T]) -> T:

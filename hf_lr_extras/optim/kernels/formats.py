@@ -13,7 +13,7 @@ are rounded stochastically, because an update often moves a moment by less than 
 import torch
 from torch import Tensor
 
-VERSION = 2
+VERSION = 3
 STATE_TENSORS = ("exp_avg", "exp_avg_sq", "remainder", "scales")
 BLOCK = 128
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hf_lr_extras.optim.kernels import formats
+from hf_lr_extras.optim.kernels import choice, formats
 from hf_lr_extras.optim.kernels.newton_schulz import fast_dtype, orthogonalized
 
 T = TypeVar("T")
@@ -51,13 +51,10 @@ def nesterov_directions(
     return directions
 
 
-def orthogonalize(stack: Tensor) -> Tensor:
+def orthogonalize(stack: Tensor, group: Mapping[str, Any]) -> Tensor:
     """Orthogonalise each entry of a stack of whole weights. The result is contiguous."""
-    rows, columns = rows_and_columns(stack.shape[1:])
-    matrices = stack.reshape(-1, rows, columns)
-    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-18)
-    matrices = orthogonalized(matrices) if rows <= columns else orthogonalized(matrices.mT).mT
-    return matrices.reshape(stack.shape).contiguous()
+    matrices = stack.reshape(-1, *rows_and_columns(stack.shape[1:]))
+    return orthogonalized(matrices, group["iterations"]).reshape(stack.shape).contiguous()
 
 
 def descend(
@@ -70,7 +67,14 @@ def descend(
     """Decay the weights and move them against the orthogonalised directions. ``shape`` is a whole weight's."""
     rate = float(group["lr"])
     step_size, keep = rate * 0.2 * math.sqrt(max(rows_and_columns(shape))), 1 - rate * group["weight_decay"]
-    directions = directions.to(weights[0].device, torch.promote_types(weights[0].dtype, torch.float32))
+    directions = directions.to(weights[0].device)
+    rows = directions.unbind()
+    size = rows[0].numel()  # The kernel gets addresses, so every tensor must be dense and of this size.
+    if all(each.is_contiguous() and each.numel() == size for each in (*rows, *weights, *remainders)):
+        arguments = weights, rows, remainders, keep, step_size
+        if choice.ran_on_numba(group["kernel"], weights[0], lambda numba: numba.descend(*arguments)):
+            return
+    directions = directions.to(torch.promote_types(weights[0].dtype, torch.float32))
     if remainders:
         exact = formats.widen(torch.stack(weights), torch.stack(list(remainders)))
         rounded, left = formats.narrow(exact.mul_(keep).sub_(directions, alpha=step_size), weights[0].dtype)

@@ -33,6 +33,8 @@ from hf_lr_extras.optim.kernels.work import COLUMNS, EXP_AVG, EXP_AVG_SQ, EXTRA,
 
 FP32, BF16, FP16 = range(3)
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+_STORAGE = {FP32: (np.float32, 4), BF16: (np.int16, 2), FP16: (np.int16, 2)}
+"""The type that a kernel reads an element as, and its bytes."""
 TILE = 1 << 14
 """Elements in one unit of work. Tiles do not depend on the number of threads, so neither do results."""
 
@@ -109,7 +111,7 @@ def _tile(table: Any, ends: Any, index: int) -> Any:
 
 @cache
 def _update_kernel(kind: int, bits: int) -> Callable[..., None]:
-    stored, width = (np.float32, 4) if kind == FP32 else (np.int16, 2)
+    stored, width = _STORAGE[kind]
 
     @_parallel(error_model="numpy")
     def full(table: Any, ends: Any, c: Any, factor: Any) -> None:
@@ -167,7 +169,7 @@ def _update_kernel(kind: int, bits: int) -> Callable[..., None]:
 
 @cache
 def _norm_kernel(kind: int) -> Callable[..., None]:
-    stored, width = (np.float32, 4) if kind == FP32 else (np.int16, 2)
+    stored, width = _STORAGE[kind]
 
     @_parallel(fastmath={"reassoc", "contract"})
     def squares(table: Any, ends: Any, sums: Any) -> None:
@@ -185,7 +187,7 @@ def _norm_kernel(kind: int) -> Callable[..., None]:
 
 @cache
 def _average_kernel(kind: int, has_remainder: bool) -> Callable[..., None]:
-    stored, width = (np.float32, 4) if kind == FP32 else (np.int16, 2)
+    stored, width = _STORAGE[kind]
 
     @_parallel(error_model="numpy")
     def move(table: Any, ends: Any, share: Any) -> None:
@@ -198,6 +200,30 @@ def _average_kernel(kind: int, has_remainder: bool) -> Callable[..., None]:
                 average[i] += share * (_widen(weight[i], remainder[i] if has_remainder else 0, kind) - average[i])
 
     return move
+
+
+@cache
+def _descent_kernel(kind: int, direction_kind: int) -> Callable[..., None]:
+    stored, width = _STORAGE[kind]
+    direction_stored, direction_width = _STORAGE[direction_kind]
+
+    @_parallel(error_model="numpy")
+    def descend(table: Any, ends: Any, keep: Any, step_size: Any) -> None:
+        for index in prange(ends[-1]):
+            row, start, n = _tile(table, ends, np.int64(index))
+            weight = carray(_pointer(row[WEIGHT] + start * width), n, stored)
+            direction = carray(_pointer(row[GRAD] + start * direction_width), n, direction_stored)
+            remainder = carray(_pointer(row[EXTRA] + start * 2), n, np.int16)
+            for i in range(n):
+                kept = _widen(weight[i], 0 if kind == FP32 else remainder[i], kind) * keep
+                # In double precision the product is exact, as it is in the fused multiply-add that torch uses.
+                p = f32(kept - np.float64(step_size) * _widen(direction[i], 0, direction_kind))
+                if kind == FP32:
+                    weight[i] = p
+                else:
+                    weight[i], remainder[i] = _narrow(p, 0x8000, kind)
+
+    return descend
 
 
 def _tile_ends(table: np.ndarray) -> np.ndarray:
@@ -215,20 +241,37 @@ def run(batch: Batch) -> None:
     _update_kernel(KINDS[batch.dtype], batch.bits)(batch.table, _tile_ends(batch.table), scalars, f32(factor))
 
 
+def _table(columns: dict[int, Sequence[Tensor]]) -> np.ndarray:
+    """The addresses of contiguous tensors, by column. A row's tensors have one size, and a column may be empty."""
+    first = next(iter(columns.values()))
+    table = np.zeros((len(first), COLUMNS), np.int64)
+    table[:, SIZE] = np.fromiter(map(Tensor.numel, first), np.int64, len(first))
+    for column, tensors in columns.items():
+        table[: len(tensors), column] = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+    return table
+
+
 def squared_norm(grads: list[Tensor]) -> Tensor:
-    table = np.empty((len(grads), COLUMNS), np.int64)
-    for column, ask in ((SIZE, Tensor.numel), (GRAD, Tensor.data_ptr)):
-        table[:, column] = np.fromiter(map(ask, grads), np.int64, len(grads))
+    table = _table({GRAD: grads})
     ends = _tile_ends(table)
     sums = np.empty(ends[-1])
     _norm_kernel(KINDS[grads[0].dtype])(table, ends, sums)
-    return torch.tensor(sums.sum(), dtype=torch.float32)
+    return torch.scalar_tensor(sums.sum(), dtype=torch.float32)
 
 
-def move_average(share: float, averages: Sequence[Tensor], weights: Sequence[Tensor], *remainders: Any) -> None:
-    """Move each fp32 average by ``share`` towards its exact weight. All tensors are contiguous."""
-    table = np.zeros((len(averages), COLUMNS), np.int64)
-    table[:, SIZE] = np.fromiter(map(Tensor.numel, averages), np.int64, len(averages))
-    for column, tensors in zip((EXP_AVG, WEIGHT, EXTRA), (averages, weights, *remainders), strict=False):
-        table[:, column] = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(averages))
+def move_average(
+    share: float, averages: Sequence[Tensor], weights: Sequence[Tensor], remainders: Sequence[Tensor] = ()
+) -> None:
+    """Move each fp32 average by ``share`` towards its exact weight."""
+    table = _table({EXP_AVG: averages, WEIGHT: weights, EXTRA: remainders})
     _average_kernel(KINDS[weights[0].dtype], bool(remainders))(table, _tile_ends(table), f32(share))
+
+
+def descend(
+    weights: list[Tensor], directions: Sequence[Tensor], remainders: Sequence[Tensor], keep: float, step_size: float
+) -> None:
+    """Muon's last stage, as in ``matrices.descend``."""
+    table = _table({WEIGHT: weights, GRAD: directions, EXTRA: remainders})
+    kernel = _descent_kernel(KINDS[weights[0].dtype], KINDS[directions[0].dtype])
+    kernel(table, _tile_ends(table), f32(keep), f32(step_size))
+    torch.autograd.graph.increment_version(weights)
