@@ -30,7 +30,7 @@ def model_parser(command: str, about: str, output: str) -> argparse.ArgumentPars
     parser.add_argument("--alphabet", choices=["esm2", "saprot"], help="Default: that of the model's tokenizer.")
     parser.add_argument("--bf16", action="store_true", help="Compute in bf16: half the memory, and less exact.")
     parser.add_argument(
-        "--tokens_per_batch", type=whole, metavar="N", help="Default: 32,768 on a GPU, and 2,048 on a CPU."
+        "--tokens_per_batch", type=whole, metavar="N", help="Default: 32,768 on a GPU, and 1,024 on a CPU."
     )
     return parser
 

@@ -1,10 +1,10 @@
 """Masked marginals (Meier et al., bioRxiv 2021.07.09.450648) for a protein's mutants, and how they rank an assay."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, starmap
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -107,26 +107,37 @@ class Assay:
         return len(self.indices) * min(len(self.residues) + 2, self.window)
 
     def scores(
-        self, logits_at: Callable[[Packed], Tensor], device: Any, tokens_per_batch: int, progress: bool = False
+        self,
+        logits_at: Callable[[Packed], Tensor],
+        device: Any,
+        tokens_per_batch: int,
+        progress: bool = False,
+        map_batches: Callable[..., Iterable[Any]] = map,
     ) -> np.ndarray:
         """A score for each mutant, or NaN. Each position takes one pass, in a window centred on the position."""
         ids = tokens_of(self.wild_type, self.alphabet)
         length = min(len(ids), self.window)
         per_batch = max(tokens_per_batch // length, 1)
-        by_index: dict[int, dict[str, float]] = {}
-        starts = range(0, len(self.indices), per_batch)
-        for start in tqdm(starts, "Scoring", disable=not progress, delay=2, leave=False):
-            indices = np.array(self.indices[start : start + per_batch])
+
+        def score_positions(indices: np.ndarray) -> list[list[float]]:
             firsts = (indices + 1 - length // 2).clip(0, len(ids) - length)
             windows = ids[firsts[:, None] + np.arange(length)].ravel()
             rows = np.arange(len(indices)) * length + indices + 1 - firsts
             windows[rows] = self.alphabet.hidden[windows[rows]]
             logits = logits_at(Packed.of(windows, np.full(len(indices), length), rows).to(device)).float().cpu()
             # Under SaProt's alphabet, a residue's probability is the sum over its structure letters.
-            by_residue = logits[:, torch.from_numpy(self.alphabet.by_residue)].logsumexp(-1).tolist()
-            by_index |= {
-                index: dict(zip(STANDARD, row, strict=True)) for index, row in zip(indices, by_residue, strict=True)
-            }
+            return logits[:, torch.from_numpy(self.alphabet.by_residue)].logsumexp(-1).tolist()
+
+        batches = [
+            np.array(self.indices[start : start + per_batch]) for start in range(0, len(self.indices), per_batch)
+        ]
+        scored = map_batches(score_positions, batches)
+        by_position = chain.from_iterable(
+            tqdm(scored, "Scoring", len(batches), leave=False, disable=not progress, delay=2)
+        )
+        by_index = {
+            index: dict(zip(STANDARD, row, strict=True)) for index, row in zip(self.indices, by_position, strict=True)
+        }
 
         def change(old: str, number: int, new: str) -> float:
             log_probabilities = by_index[number - self.offset - 1]

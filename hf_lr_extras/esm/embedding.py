@@ -1,6 +1,7 @@
 """A model's hidden states for each protein: a row for each residue, or their mean."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
 from os import PathLike
 from typing import Any, Literal, TypeVar, overload
@@ -11,12 +12,12 @@ import torch
 from hf_lr_extras.esm.inference import Ready, cleaned_texts, not_finite, ready
 from hf_lr_extras.esm.model import loading
 from hf_lr_extras.esm.model.alphabets import CLS, EOS
-from hf_lr_extras.esm.model.encoder import encode
+from hf_lr_extras.esm.model.encoder import encode, encode_packed
 from hf_lr_extras.esm.model.packed import Packed, places_within
 from hf_lr_extras.log import logger
 from hf_lr_extras.settings import InputError
 
-_BATCHES_IN_A_CHUNK = 32
+_BATCHES_IN_A_CHUNK = 64
 """The proteins of a chunk are sorted by length, which lets those of one length share an attention call."""
 _MOST_CHUNK_VALUES = 1 << 24
 """Per residue, a chunk's results are held to 64 MiB, or to one batch if that is more."""
@@ -54,13 +55,14 @@ def check_length(loaded: Ready, name: Any, residues: int) -> None:
         raise InputError(f"protein {name!r} is longer than the model's {most} positions")
 
 
-def _embed_batch(loaded: Ready, sequences: list[bytes], layers: int, per_residue: bool) -> list[np.ndarray]:
+def _embed_batch(loaded: Ready, layers: int, per_residue: bool, sequences: list[bytes]) -> list[np.ndarray]:
     residues = np.array(list(map(len, sequences))) // loaded.alphabet.letters_per_residue
     places = places_within(residues + 2)
     is_residue = (places > 0) & (places <= np.repeat(residues, residues + 2))
     ids = np.where(places == 0, CLS, EOS)
     ids[is_residue] = loaded.alphabet.encode(np.frombuffer(b"".join(sequences), np.uint8))
-    hidden = encode(loaded.model.base_model, Packed.of(ids, residues + 2).to(loaded.device), layers=layers).float()
+    batch, run = Packed.of(ids, residues + 2).to(loaded.device), encode_packed if loaded.packs else encode
+    hidden = run(loaded.model.base_model, batch, layers=layers).float()
     if per_residue:
         return np.split(hidden.cpu().numpy()[is_residue], np.cumsum(residues)[:-1])
     # embedding_bag sums in a fixed order, also on a GPU. Each protein's residues are one bag.
@@ -88,16 +90,17 @@ def embed_records(
         sizes = list(map(tokens, chunk))
         check_length(loaded, names[np.argmax(sizes)], max(sizes) - 2)
         past_window += sum(size > window for size in sizes)
-        results: dict[int, np.ndarray] = {}
+        # The longest come first, so that threads finish at about the same time.
+        order = sorted(range(len(chunk)), key=sizes.__getitem__, reverse=True)
+        batches = [
+            [sequences[i] for i in batch] for batch in _grouped(order, sizes.__getitem__, loaded.tokens_per_batch)
+        ]
         with loaded.running():
-            for batch in _grouped(
-                np.argsort(sizes, kind="stable").tolist(), sizes.__getitem__, loaded.tokens_per_batch
-            ):
-                embeddings = _embed_batch(loaded, [sequences[index] for index in batch], layers, per_residue)
-                for index, embedding in zip(batch, embeddings, strict=True):
-                    if not np.isfinite(embedding).all():
-                        raise not_finite(f"protein {names[index]!r}")
-                    results[index] = embedding
+            embedded = loaded.map(partial(_embed_batch, loaded, layers, per_residue), batches)
+            results = dict(zip(order, chain.from_iterable(embedded), strict=True))
+        for index, name in enumerate(names):
+            if not np.isfinite(results[index]).all():
+                raise not_finite(f"protein {name!r}")
         yield list(names), [results[index] for index in range(len(chunk))]
     if past_window:
         logger.info(

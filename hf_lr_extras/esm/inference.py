@@ -1,6 +1,6 @@
 """What ``score`` and ``embed`` share: a model by name or as it is loaded, and sequences as tokens."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import starmap
 from os import PathLike
@@ -15,7 +15,9 @@ from hf_lr_extras.esm.data.cleaning import cleaned
 from hf_lr_extras.esm.data.origin import Entry, Origin
 from hf_lr_extras.esm.model import loading
 from hf_lr_extras.esm.model.alphabets import CLS, EOS, Alphabet
+from hf_lr_extras.esm.model.encoder import can_pack
 from hf_lr_extras.esm.model.loading import SUPPORTED_MODELS
+from hf_lr_extras.esm.workers import Batch, Result, map_side_by_side
 from hf_lr_extras.settings import InputError, RunError
 
 
@@ -27,6 +29,12 @@ class Ready(NamedTuple):
     device: torch.device
     """Where the inputs go."""
     tokens_per_batch: int
+    packs: bool
+    """Whether the packed pass serves the model."""
+
+    def map(self, run: Callable[[Batch], Result], batches: Sequence[Batch]) -> Iterator[Result]:
+        """``map(run, batches)``. Any other pass than the packed one may have hooks that only one thread can run."""
+        return map_side_by_side(run, batches) if self.packs and self.device.type == "cpu" else map(run, batches)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -56,8 +64,10 @@ def ready(
         tokens = loading.alphabet_of(model.config, alphabet)
     # Offloaded weights are on the meta device, and their hooks fetch the inputs from anywhere.
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
-    default_tokens = 2048 if device.type == "cpu" else 32_768  # A CPU is fastest with a batch that fits its cache.
-    return Ready(model, tokens, device, tokens_per_batch or default_tokens)
+    default_tokens = 1024 if device.type == "cpu" else 32_768  # A CPU is fastest with a batch that fits its cache.
+    return Ready(
+        model, tokens, device, tokens_per_batch or default_tokens, can_pack(model if with_head else model.base_model)
+    )
 
 
 def _onto_device(model: Any, dtype: torch.dtype) -> Any:

@@ -9,19 +9,19 @@ import numpy as np
 from hf_lr_extras.esm.assay import Assay
 from hf_lr_extras.esm.assay_table import AssayTable
 from hf_lr_extras.esm.inference import Ready, cleaned_texts, not_finite, ready
-from hf_lr_extras.esm.model.encoder import call_padded, can_pack, encode
+from hf_lr_extras.esm.model.encoder import call_padded, encode_packed
 from hf_lr_extras.esm.mutations import Unscored
 from hf_lr_extras.settings import InputError
 
 
 def score_assay(loaded: Ready, assay: Assay, progress: bool = False) -> np.ndarray:
     model = loaded.model
-    if can_pack(model):
-        logits_at = partial(encode, model.esm, head=model.lm_head)
+    if loaded.packs:
+        logits_at = partial(encode_packed, model.esm, head=model.lm_head)
     else:
         logits_at = partial(call_padded, model, output="logits")
     with loaded.running():
-        scores = assay.scores(logits_at, loaded.device, loaded.tokens_per_batch, progress)
+        scores = assay.scores(logits_at, loaded.device, loaded.tokens_per_batch, progress, loaded.map)
     if (failed := assay.scorable & ~np.isfinite(scores)).any():
         raise not_finite(assay.table.places[failed.argmax()])
     return scores

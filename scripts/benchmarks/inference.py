@@ -1,7 +1,7 @@
 """``embed`` and ``score`` against loops over the stock model.
 
-"Usual": padded batches of 8 in the file's order; one pass for each position. "Tuned": batches of neighbours by length,
-and of several positions, with 2,048 tokens each on a CPU.
+The loops take one protein or position at a time, with no padding or mask; padded batches of 8 in the file's order; or
+batches of neighbours by length, with 2,048 tokens each on a CPU. "Strongest" is the fastest of them in each case.
 """
 
 import argparse
@@ -22,16 +22,20 @@ from hf_lr_extras.esm.pretraining.presets import PRESETS
 
 TUNED_TOKENS = 2048 if DEVICE == "cpu" else 32_768
 PROTEINS = [sequence for _, sequence in esm.read_sequences(SAMPLE) if len(sequence) <= 1022]
+LOOPS = ("one at a time", "eight", "by length")
 TOKENIZER = loading.build_tokenizer()
 
 
 @torch.no_grad()
-def stock_embed(model: torch.nn.Module, sequences: list[str], tuned: bool) -> np.ndarray:
-    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index])) if tuned else range(len(sequences))
+def stock_embed(model: torch.nn.Module, sequences: list[str], loop: str) -> np.ndarray:
+    if loop == "one at a time":
+        alone = (TOKENIZER(each, return_tensors="pt")["input_ids"].to(DEVICE) for each in sequences)
+        return torch.stack([model.esm(ids).last_hidden_state[0, 1:-1].mean(0) for ids in alone]).cpu().numpy()
+    by_length = loop == "by length"
+    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]) if by_length else index)
     batches, rows = [[]], np.empty((len(sequences), model.config.hidden_size), np.float32)
     for index in order:
-        is_full = (len(batches[-1]) + 1) * len(sequences[index]) > TUNED_TOKENS if tuned else len(batches[-1]) == 8
-        if is_full:
+        if (len(batches[-1]) + 1) * len(sequences[index]) > TUNED_TOKENS if by_length else len(batches[-1]) == 8:
             batches.append([])
         batches[-1].append(index)
     for batch in batches:
@@ -42,9 +46,10 @@ def stock_embed(model: torch.nn.Module, sequences: list[str], tuned: bool) -> np
 
 
 @torch.no_grad()
-def stock_score(model: torch.nn.Module, sequence: str, positions: list[int], tuned: bool) -> np.ndarray:
+def stock_score(model: torch.nn.Module, sequence: str, positions: list[int], loop: str) -> np.ndarray:
     ids, scores = TOKENIZER(sequence, return_tensors="pt")["input_ids"].to(DEVICE), []
-    for chosen in torch.tensor(positions).split(max(TUNED_TOKENS // len(sequence), 1) if tuned else 1):
+    per_batch = {"one at a time": 1, "eight": 8, "by length": max(TUNED_TOKENS // len(sequence), 1)}[loop]
+    for chosen in torch.tensor(positions).split(per_batch):
         masked, rows = ids.repeat(len(chosen), 1), torch.arange(len(chosen))
         masked[rows, chosen] = TOKENIZER.mask_token_id
         logits = model(masked).logits[rows, chosen]
@@ -82,14 +87,14 @@ def calls(options: argparse.Namespace) -> None:
 
     rows = []
     for name, (ours, stock, work) in cases.items():
-        np.testing.assert_allclose(ours(), stock(True), atol=2e-3)
-        runs = {"ours": ours, "usual": partial(stock, False), "tuned": partial(stock, True), "product": product}
+        np.testing.assert_allclose(ours(), stock(LOOPS[0]), atol=2e-3)
+        runs = {"ours": ours, **{loop: partial(stock, loop) for loop in LOOPS}, "product": product}
         seconds = interleaved(runs, options.rounds)
-        own, usual, tuned = (median(seconds[each]) for each in ("ours", "usual", "tuned"))
+        own, theirs = median(seconds["ours"]), [median(seconds[loop]) for loop in LOOPS]
         least = work / (2 * len(matrix) ** 3 / min(seconds["product"]))
-        ratios = (f"{ratio:.2f}" for ratio in (usual / own, tuned / own, usual / least))
+        ratios = (f"{each / own:.2f}" for each in (*theirs, min(theirs)))
         rows.append([name, f"{own:.2f}", spread(seconds["ours"]), *ratios, f"{least / own:.0%}"])
-    header = ["", "ours, s", "spread", "usual / ours", "tuned / ours", "usual / matrix limit", "of the matrix rate"]
+    header = ["", "ours, s", "spread", *(f"{loop} / ours" for loop in (*LOOPS, "strongest")), "of the matrix rate"]
     table(f"{options.model}, fp32", header, rows)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from hf_lr_extras.optim.transfer import to_device
 
 _SCORES_IN_CACHE = 1 << 21
+_SHORT_PROTEIN = 128
 
 
 class Spans:
@@ -33,15 +34,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans) -> Tens
         options = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False, "scale": 1.0}
         return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, **options)[0]
 
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad:
-        parts = (x.transpose(0, 1).split(spans.lengths, 1) for x, spans in ((q, queries), (k, keys), (v, keys)))
-        return torch.cat([_by_products(*protein).transpose(0, 1) for protein in zip(*parts, strict=True)])
-    return _by_kernel(q, k, v, queries.lengths, keys.lengths)
-
-
-def _by_kernel(q: Tensor, k: Tensor, v: Tensor, query_counts: list[int], key_counts: list[int]) -> Tensor:
-    """One call for each run of proteins that are alike in size."""
-    runs = [(len(list(alike)), *size) for size, alike in groupby(zip(query_counts, key_counts, strict=True))]
+    # Each run of proteins that are alike in size takes one call.
+    runs = [(len(list(alike)), *size) for size, alike in groupby(zip(queries.lengths, keys.lengths, strict=True))]
     proteins, query_sizes, key_sizes = zip(*runs, strict=True)
 
     def batches(x: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
@@ -49,11 +43,19 @@ def _by_kernel(q: Tensor, k: Tensor, v: Tensor, query_counts: list[int], key_cou
         return [part.unflatten(0, (count, -1)).transpose(1, 2) for part, count in zip(parts, proteins, strict=True)]
 
     inputs = zip(batches(q, query_sizes), batches(k, key_sizes), batches(v, key_sizes), strict=True)
-    return torch.cat([F.scaled_dot_product_attention(*run, scale=1.0).transpose(1, 2).flatten(0, 1) for run in inputs])
+    return torch.cat([_attend_alike(*run).transpose(1, 2).flatten(0, 1) for run in inputs])
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """In bf16 on the CPU, the backward pass of torch's fused kernel is several times slower than this."""
-    heads = max(_SCORES_IN_CACHE // (q.shape[1] * k.shape[1]), 1)
-    parts = zip(*(x.contiguous().split(heads) for x in (q, k, v)), strict=True)
-    return torch.cat([(q @ k.mT).softmax(-1) @ v for q, k, v in parts])
+def _attend_alike(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """All tensors are ``[proteins, heads, tokens, head size]``.
+
+    On a CPU, plain products beat torch's fused kernel for short proteins, and by far for its backward pass in bf16.
+    """
+    trains_in_bf16 = q.dtype == torch.bfloat16 and q.requires_grad
+    is_short = q.dtype == torch.float32 and not q.requires_grad and k.shape[2] <= _SHORT_PROTEIN
+    if not (q.is_cpu and (trains_in_bf16 or is_short)):
+        return F.scaled_dot_product_attention(q, k, v, scale=1.0)
+    heads = max(_SCORES_IN_CACHE // (q.shape[2] * k.shape[2]), 1)
+    parts = zip(*(x.contiguous().flatten(0, 1).split(heads) for x in (q, k, v)), strict=True)
+    attended = [torch.bmm(torch.bmm(q, k.mT).softmax(-1), v) for q, k, v in parts]
+    return (torch.cat(attended) if len(attended) > 1 else attended[0]).view(q.shape)

@@ -14,6 +14,7 @@ from transformers.models.esm import modeling_esm as stock
 from hf_lr_extras.esm.model.alphabets import PAD
 from hf_lr_extras.esm.model.attention import Spans, attend
 from hf_lr_extras.esm.model.packed import Packed
+from hf_lr_extras.esm.model.rotary import ComplexRotation, Rotation
 from hf_lr_extras.esm.model.unmodified import STOCK_MODULES, is_unmodified
 from hf_lr_extras.log import logger
 
@@ -35,21 +36,25 @@ def _dense(part: Any, x: Tensor) -> Tensor:
     return linear(x, part.dense.weight, part.dense.bias)
 
 
-def _project(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _project(layer: Any, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values from one product. The queries' scale is folded into their weights."""
     attention = layer.attention.self
     heads, size = attention.num_attention_heads, attention.attention_head_size
-    weight = torch.cat([attention.query.weight * size**-0.5, attention.key.weight, attention.value.weight])
-    bias = torch.cat([attention.query.bias * size**-0.5, attention.key.bias, attention.value.bias])
+
+    def joined(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return torch.cat([rotation.arrange(query) * size**-0.5, rotation.arrange(key), value])
+
+    weight = joined(attention.query.weight, attention.key.weight, attention.value.weight)
+    bias = joined(attention.query.bias, attention.key.bias, attention.value.bias)
     q, k, v = linear(layer.attention.LayerNorm(hidden), weight, bias).view(-1, 3, heads, size).unbind(1)
-    halves = (x.unflatten(-1, (2, -1)) for x in (q, k))
-    q, k = (torch.addcmul(x * cos, x.flip(-2), sin).flatten(-2).to(v.dtype) for x in halves)
-    return q, k, v
+    return rotation.turn(q), rotation.turn(k), v
 
 
 def _mix(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
     hidden = hidden + _dense(layer.attention.output, attended)
-    return hidden + _dense(layer.output, F.gelu(_dense(layer.intermediate, layer.LayerNorm(hidden))))
+    wide = _dense(layer.intermediate, layer.LayerNorm(hidden))
+    # A second tensor of this size would make the C library hand memory back and fetch it again in every layer.
+    return hidden + _dense(layer.output, F.gelu(wide) if wide.requires_grad else torch.ops.aten.gelu_(wide))
 
 
 @cache
@@ -72,18 +77,18 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 class Layout:
     """What all layers need to know about a batch. FSDP would cast the tensors of a tuple or dataclass to bf16."""
 
-    def __init__(self, batch: Packed, frequencies: Tensor, compiled: bool) -> None:
+    def __init__(self, batch: Packed, frequencies: Tensor, heads: int, compiled: bool) -> None:
         device = batch.input_ids.device
         self.tokens, self.rows = Spans(batch.lengths, device), batch.rows
         self.queries = Spans(batch.row_counts, device) if batch.row_counts else self.tokens
-        angles = batch.positions[:, None, None] * frequencies
-        self.cos, self.sin = torch.stack([angles.cos()] * 2, -2), torch.stack([-angles.sin(), angles.sin()], -2)
+        kind = ComplexRotation if device.type == "cpu" and not compiled else Rotation
+        self.rotation = kind(batch.positions[:, None] * frequencies, heads)
         self.project: Callable[..., Any] = _compiled(_project) if compiled else _project
         self.mix: Callable[..., Any] = _compiled(_mix) if compiled else _mix
 
 
 def _run_layer(layer: Any, hidden: Tensor, layout: Layout, last: bool) -> Tensor:
-    q, k, v = layout.project(layer, hidden, layout.cos, layout.sin)
+    q, k, v = layout.project(layer, hidden, layout.rotation)
     if last and layout.rows is not None:  # From here on only the wanted rows matter.
         q, hidden = q.index_select(0, layout.rows), hidden.index_select(0, layout.rows)
     attended = attend(q, k, v, layout.queries if last else layout.tokens, layout.tokens)
@@ -114,11 +119,11 @@ def encode(
 
     With ``layers``, only so many run, and the result is the stock ``hidden_states[layers]``.
     """
-    wanted = len(batch.input_ids if batch.rows is None else batch.rows)
-    packs = can_pack(esm)  # Before the cut, which may leave no layer to look at.
+    if can_pack(esm):
+        return encode_packed(esm, batch, compiled, head, layers)
     with _cut_after(esm.encoder, layers):
-        hidden = _encode_packed(esm, batch, compiled) if packs else call_padded(esm, batch, "last_hidden_state")
-    return (head(hidden) if head else hidden)[:wanted]
+        hidden = call_padded(esm, batch, "last_hidden_state")
+    return head(hidden) if head else hidden
 
 
 def packs_exactly(config: EsmConfig) -> bool:
@@ -144,7 +149,7 @@ def can_pack(model: Any) -> bool:
 
 @contextmanager
 def _cut_after(encoder: Any, layers: int | None) -> Iterator[None]:
-    """Take out the later layers and the final norm for a while, so that neither pass runs them."""
+    """Take out the later layers and the final norm for a while, so that the stock pass does not run them."""
     all_layers, norm = encoder.layer, encoder.emb_layer_norm_after
     if layers is None or layers == len(all_layers):
         yield
@@ -166,10 +171,18 @@ def call_padded(model: Any, batch: Packed, output: str) -> Tensor:
     return values if batch.rows is None else values[batch.rows]
 
 
-def _encode_packed(esm: stock.EsmModel, batch: Packed, compiled: bool) -> Tensor:
+def encode_packed(
+    esm: stock.EsmModel,
+    batch: Packed,
+    compiled: bool = False,
+    head: Callable[[Tensor], Tensor] | None = None,
+    layers: int | None = None,
+) -> Tensor:
+    """``encode`` for a model that ``can_pack``. It changes nothing in the model, so several threads may call it."""
+    wanted = len(batch.input_ids if batch.rows is None else batch.rows)
     if batch.input_ids.is_cpu:  # oneDNN builds and keeps a kernel for every shape, which fragments the heap.
         batch = batch.filled(tokens=64, rows=32)
-    layout = Layout(batch, rotary_of(esm).inv_freq.float(), compiled)
+    layout = Layout(batch, rotary_of(esm).inv_freq.float(), esm.config.num_attention_heads, compiled)
     hidden = esm.embeddings.word_embeddings(batch.input_ids)
     if esm.config.token_dropout:  # Masks are zeroed, and each protein is rescaled by its own share of them.
         kept = batch.input_ids != esm.config.mask_token_id
@@ -177,10 +190,13 @@ def _encode_packed(esm: stock.EsmModel, batch: Packed, compiled: bool) -> Tensor
         kept_share = running[layout.tokens.bounds].diff() / layout.tokens.bounds.diff()
         scale = kept * (1 - _USUALLY_MASKED) / kept_share.clamp(min=1e-6)[batch.owners()]
         hidden = (hidden * scale[:, None]).to(hidden.dtype)
-    for layer in esm.encoder.layer:
-        last = layer is esm.encoder.layer[-1]
+    to_run = list(esm.encoder.layer)[:layers]
+    for layer in to_run:
+        last = layer is to_run[-1]
         if type(layer) is stock.EsmLayer:
             hidden = _run_layer(layer, hidden, layout, last)
         else:  # Our EsmLayer, which FSDP1 or activation checkpointing may have wrapped.
             hidden = layer(hidden, layout=layout, last=last)
-    return esm.encoder.emb_layer_norm_after(hidden)
+    if len(to_run) == len(esm.encoder.layer):
+        hidden = esm.encoder.emb_layer_norm_after(hidden)
+    return (head(hidden) if head else hidden)[:wanted]
