@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hf_lr_extras.esm.data import pairs, screening
 from hf_lr_extras.esm.data.origin import Entry, Origin
-from hf_lr_extras.esm.data.screening import COMMENT_MARKS, LONG, NUCLEOTIDES, THREE_LETTER_CODES
+from hf_lr_extras.esm.data.screening import COMMENT_MARKS, LONG, NUCLEOTIDES, PLACEHOLDER_LETTERS, THREE_LETTER_CODES
 from hf_lr_extras.esm.data.text import format_suffix, take_sample
 from hf_lr_extras.settings import InputError
 
@@ -93,8 +93,13 @@ def _obvious_protein(text: str, is_alignment: bool) -> bytes | None:
         residues = written.translate(_LETTERS, b"\n-.")
         if 0 in residues or 8 * pairs.count_pairs(written) > len(residues):
             return None
-    is_spelled_otherwise = residues[:3] in THREE_LETTER_CODES or not residues.lstrip(NUCLEOTIDES)
-    return residues if LONG <= len(residues) <= MAX_RESIDUES and not is_spelled_otherwise else None
+        if len(residues) < LONG and not (text.isalpha() and text.islower() and "o" not in text):
+            return None  # It could be a single word.
+    if residues[:3] in THREE_LETTER_CODES:
+        return None
+    if len(residues) < LONG:
+        return None if residues in PLACEHOLDER_LETTERS else residues
+    return residues if len(residues) <= MAX_RESIDUES and residues.lstrip(NUCLEOTIDES) else None
 
 
 def _without_prose(lines: list[str], skip_line: Callable[[str], None]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 
 from hf_lr_extras.esm.data.cleaning import TOO_LONG
@@ -11,11 +11,14 @@ from hf_lr_extras.esm.data.text import MOST_TEXT, NotText, read_blocks
 from hf_lr_extras.settings import InputError
 
 _BLOCK = 1 << 20
-_HEADER = re.compile(r"\n[ \t]*>")
+_HEADER = re.compile(r"\n[ \t]*>[^\S\n]*(\S*).*(?:\n(?![ \t]*>)|)")
+"""A header line with its id as the group. The line's end is left out where the next header begins with it."""
+_UP_TO_LAST_HEADER = re.compile(r".*\n[ \t]*>", re.DOTALL)
 # Structure that is written like a sequence: by HH-suite, and in the PDB's ss.txt.
 _ANNOTATIONS = {"ss_pred", "ss_conf", "ss_dssp", "sa_dssp"}
 _ANNOTATION_ENDINGS = (":secstr", ":disorder")
 _PIR_NAME = re.compile(r"[PF]1;[^=]*")  # With "=", it is USEARCH's ">P1;size=2".
+_SIGNS_OF_SPECIAL_NAMES = (*_ANNOTATIONS, *_ANNOTATION_ENDINGS, ";")
 _RESIDUE_LINE = re.compile(r"[A-Z-]{20,}\s*")
 _CHAIN_LENGTHS = re.compile(r"^#(\d{1,9}(?:,\d{1,9})*)[ \t]+\d+(?:,\d+)*[ \t]*$", re.MULTILINE)
 """ColabFold's line above the alignment of a complex, such as ``#22,22 1,1``."""
@@ -27,44 +30,50 @@ def has_headers(path: Path) -> bool:
     return _HEADER.search("\n" + start.lstrip("\0")) is not None
 
 
-def _chunks(path: Path, origin: Origin) -> Iterator[str]:
-    """The text before the first record, then the text of each record without its ``>``."""
-    rest = "\n"
+def _blocks_of_records(path: Path, origin: Origin) -> Iterator[str]:
+    """The text, after an added line break, in blocks that each end where a record does."""
+    header_mark, rest = "", "\n"
     for block in read_blocks(path, _BLOCK):
         if "\0" in block:
             if ".a3m" not in path.name.lower():
                 raise NotText(path)
             block = block.replace("\0", "")  # MMseqs2 ends each alignment with one.
-        *whole, rest = _HEADER.split(rest + block)
-        yield from whole
+        rest += block
+        if whole := _UP_TO_LAST_HEADER.match(rest):
+            yield header_mark + rest[: rest.rindex("\n", 0, whole.end())]
+            header_mark, rest = "\n>", rest[whole.end() :]
         if len(rest) > MOST_TEXT:
             if rest.startswith("\n"):
                 raise InputError(f"{path} is not a FASTA file: it does not begin with '>' headers")
             raise origin.error("".join(rest[:80].split()[:1]), None, TOO_LONG)
-    yield rest
+    yield header_mark + rest
 
 
 def fasta_entries(path: Path, origin: Origin) -> Iterator[Entry]:
-    chunks = _chunks(path, origin)
-    preamble = next(chunks)
-    for number, line in enumerate(preamble.split("\n")):  # The preamble begins with an added line break.
-        if line.strip():
-            origin.skipped.add("lines before the first record", f"line {number}")
-    chain_lengths = _declared_chains(preamble)
-    for chunk in chunks:
-        header, _, text = chunk.partition("\n")
-        words = header.split(None, 1)
-        name = words[0] if words else ""
-        next_lengths = _declared_chains(text) if "#" in text else None  # Alignments joined with cat.
-        if name in _ANNOTATIONS or name.endswith(_ANNOTATION_ENDINGS):
-            origin.skip_record(name, None, "structure annotations")
-        elif ";" in name and _PIR_NAME.fullmatch(name):
-            yield name, _without_description(name, text, origin), None
-        elif len(chain_lengths) > 1:
-            yield name, _with_chains_marked(name, text, chain_lengths, origin), None
-        else:
-            yield name, text, None
-        chain_lengths = next_lengths or chain_lengths
+    chain_lengths: list[int] = []
+    for block in _blocks_of_records(path, origin):
+        parts = _HEADER.split(block)
+        preamble, names, texts = parts[0], parts[1::2], parts[2::2]  # Only the first block can have a preamble.
+        for number, line in enumerate(preamble.split("\n")):
+            if line.strip():
+                origin.skipped.add("lines before the first record", f"line {number}")
+        chain_lengths = _declared_chains(preamble) or chain_lengths
+
+        all_names = " ".join(names)
+        if not (chain_lengths or "#" in block or any(sign in all_names for sign in _SIGNS_OF_SPECIAL_NAMES)):
+            yield from zip(names, texts, repeat(None))  # No rule below applies to any record of the block.
+            continue
+        for name, text in zip(names, texts, strict=True):
+            if name in _ANNOTATIONS or name.endswith(_ANNOTATION_ENDINGS):
+                origin.skip_record(name, None, "structure annotations")
+            elif ";" in name and _PIR_NAME.fullmatch(name):
+                yield name, _without_description(name, text, origin), None
+            elif len(chain_lengths) > 1:
+                yield name, _with_chains_marked(name, text, chain_lengths, origin), None
+            else:
+                yield name, text, None
+            if "#" in text:  # Alignments joined with cat.
+                chain_lengths = _declared_chains(text) or chain_lengths
 
 
 def _without_description(name: str, text: str, origin: Origin) -> str:

@@ -16,12 +16,13 @@ PEPTIDE = 7
 """With fewer capitals than this, a cell may well be a gene's name."""
 COMMENT_MARKS = (";", "#", "!", "//", "```")
 
-_PLACEHOLDERS = re.compile(
-    r"#?n/?a|n/?d|n\.[ad]\.|<na>|nan|nil|none|null|\\n|\?+|tb[ad]|todo|true|false|no data|see text"
-    r"|empty|missing|unknown|unavailable|undefined|pending|failed|deleted|error|invalid"
-    r"|total|sum|mean|aa|sequence|protein|epitope",  # From a row of totals, of units or of names.
-    re.IGNORECASE,
+_PLACEHOLDER_WORDS = (
+    *("na", "n/a", "#na", "#n/a", "n.a.", "<na>", "nd", "n/d", "n.d.", "nan", "nil", "none", "null", "\\n"),
+    *("tba", "tbd", "todo", "true", "false", "no data", "see text", "empty", "missing", "unknown", "unavailable"),
+    *("undefined", "pending", "failed", "deleted", "error", "invalid"),
+    *("total", "sum", "mean", "aa", "sequence", "protein", "epitope"),  # From a row of totals, of units or of names.
 )
+_PLACEHOLDERS = re.compile("|".join([*map(re.escape, _PLACEHOLDER_WORDS), r"\?+"]), re.IGNORECASE)
 _ALSO_PEPTIDES = {"AA", "MEAN", "NAN", "NIL"}
 _ALSO_DIPEPTIDES = {"NA", "ND"}
 _CAPITALS = bytes.maketrans(string.ascii_lowercase.encode(), string.ascii_uppercase.encode())
@@ -37,6 +38,10 @@ _END_GROUPS = re.compile(
 def letters_of(text: str) -> bytes:
     """The ASCII letters, as capitals."""
     return text.encode().translate(_CAPITALS, _NOT_LETTERS)
+
+
+PLACEHOLDER_LETTERS = frozenset(map(letters_of, _PLACEHOLDER_WORDS))
+"""A text with any other letters is no placeholder."""
 
 
 def rare_letters(letters: bytes) -> int:
