@@ -7,8 +7,10 @@ import json
 import os
 import tempfile
 import time
-from itertools import islice
+from collections import defaultdict
+from itertools import islice, product
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pyarrow as pa
@@ -24,9 +26,44 @@ from hf_lr_extras.esm.data.split import split
 from hf_lr_extras.esm.pretraining.batches import Packer, TrainingSteps
 from hf_lr_extras.plan.stages import Stage, Stages
 
+READING_CASES = [
+    *("peptides", "peptides_crlf_gzip", "proteins", "proteins_crlf_gzip"),
+    *("clusters", "clusters_crlf_gzip", "clusters_uniprot", "clusters_commented"),
+]
 PREPARE = """import sys; from pathlib import Path
 from hf_lr_extras.esm.data.corpus import Source, prepare
 prepare(Source((Path(sys.argv[1]),)), Path(sys.argv[2]))"""
+
+TIME_STAGES = """import json, sys, tempfile, time
+from collections import deque
+from pathlib import Path
+import pyarrow
+pyarrow.array([""])  # The first array imports pandas, which is no cost of a record.
+checkout, result, file, *cluster_file = map(Path, sys.argv[1:])
+sys.path.insert(0, str(checkout))
+from hf_lr_extras.esm import read_fasta
+if (checkout / "hf_lr_extras/esm/data").is_dir():
+    from hf_lr_extras.esm.data import clusters, corpus, fasta, origin
+    def split(): return fasta.fasta_entries(file, origin.Origin(""))
+else:  # Version 0.1.0, whose splitter calls the cleaning.
+    from unittest.mock import patch
+    from hf_lr_extras.esm import clusters, corpus, fasta
+    def split():
+        with patch.object(fasta, "cleaned", lambda records, *_: records): return fasta.fasta_records(file)
+seconds = {}
+def timed(stage, run):
+    start, value = time.process_time(), run()
+    seconds[stage] = time.process_time() - start
+    return value
+with tempfile.TemporaryDirectory() as cache:
+    if cluster_file:
+        prepared = corpus.prepare(corpus.Source((file,)), result.parent / "cache")
+        timed("cluster_keys", lambda: clusters.cluster_keys(prepared, cluster_file[0], Path(cache)))
+    else:
+        timed("splitting", lambda: deque(split(), 0))
+        timed("read_fasta", lambda: deque(read_fasta(file), 0))
+        timed("prepare", lambda: corpus.prepare(corpus.Source((file,)), Path(cache)))
+result.write_text(json.dumps(seconds))"""
 
 
 def generate(path: Path, count: int) -> None:
@@ -132,12 +169,56 @@ def measure_formats(count: int) -> tuple[list[list[object]], list[object]]:
         return rows, [f"{count:,}", f"{path.stat().st_size / 2**30:.2f}", *checks]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", nargs="+", type=int, default=[10_000, 1_000_000, 10_000_000])
-    parser.add_argument("--table_counts", nargs="+", type=int, default=[1_000_000, 10_000_000])
-    arguments = parser.parse_args()
-    counts = arguments.counts
+def write_peptides(path: Path, count: int, name: bytes = b"p%d") -> None:
+    """Peptides of 8 to 15 residues."""
+    random = np.random.default_rng(0)
+    letters = random.choice(list(b"ACDEFGHIKLMNPQRSTVWY"), count + 15).astype(np.uint8).tobytes()
+    stops = (np.arange(count) + random.integers(8, 16, count)).tolist()
+    with path.open("wb") as file:
+        file.writelines(b">%s\n%s\n" % (name % start, letters[start:stop]) for start, stop in enumerate(stops))
+
+
+def write_clusters(path: Path, count: int, title: bytes = b"") -> None:
+    """Clusters of four, in another order than the proteins."""
+    members = np.random.default_rng(0).permutation(count).tolist()
+    with path.open("wb") as file:
+        file.write(title)
+        file.writelines(b"p%d\tp%d\n" % (members[row // 4 * 4], member) for row, member in enumerate(members))
+
+
+def files_to_read(case: str, count: int, folder: Path) -> list[Path]:
+    """A FASTA file, and for the cases of clusters its cluster file."""
+    fasta, clusters = folder / "sequences.fasta", folder / "clusters.tsv"
+    if case.startswith("proteins"):
+        generate(fasta, count)
+    else:
+        write_peptides(fasta, count, b"sp|p%d|NAME_HUMAN" if case == "clusters_uniprot" else b"p%d")
+    files = [fasta]
+    if case.startswith("clusters"):
+        write_clusters(clusters, count, b"# A comment\n" if case == "clusters_commented" else b"")
+        files.append(clusters)
+    if case.endswith("_crlf_gzip"):
+        files[-1].write_bytes(gzip.compress(files[-1].read_bytes().replace(b"\n", b"\r\n"), 1))
+    return files
+
+
+def measure_reading(case: str, count: int, checkouts: list[Path], rounds: int) -> list[list[object]]:
+    """A row for each stage, and one for memory. Each round reads with each checkout, in a process of its own."""
+    figures: dict[str, dict[Path, list[float]]] = defaultdict(lambda: defaultdict(list))
+    with tempfile.TemporaryDirectory() as name:
+        files, result = files_to_read(case, count, Path(name)), Path(name, "result.json")
+        for checkout in checkouts * rounds:
+            _, memory = watched("-c", TIME_STAGES, checkout.resolve(), result, *files)
+            for stage, seconds in json.loads(result.read_text()).items():
+                figures[f"{stage}, µs"][checkout].append(seconds / count * 1e6)
+            figures["private GiB"][checkout].append(max(memory) / 2**30)
+    return [
+        [f"{count:,} {case}", what, *(f"{median(values):.2f}" for values in by_checkout.values())]
+        for what, by_checkout in figures.items()
+    ]
+
+
+def report_corpora(counts: list[int], table_counts: list[int]) -> None:
     header = [
         "sequences",
         "preparing, s",
@@ -151,7 +232,25 @@ if __name__ == "__main__":
     rows = [*(measure(count, ".fasta") for count in counts), measure(counts[len(counts) // 2], ".fasta.gz")]
     table(f"Corpora; a run is the command for two steps ({hardware()})", header, rows)
 
-    formats, checks = zip(*map(measure_formats, arguments.table_counts), strict=True)
+    formats, checks = zip(*map(measure_formats, table_counts), strict=True)
     header = ["rows", "preparing, s", "user CPU, s", "residues/s", "private GiB"]
     table("Formats; the times include starting Python", header, [row for rows in formats for row in rows])
     table("The check against damage", ["sequences", "corpus, GiB", "from disk, s", "from memory, s"], list(checks))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--counts", nargs="+", type=int, default=[10_000, 1_000_000, 10_000_000])
+    parser.add_argument("--table_counts", nargs="+", type=int, default=[1_000_000, 10_000_000])
+    parser.add_argument("--reading", nargs="+", choices=READING_CASES, help="Time only the reading of these files.")
+    parser.add_argument("--against", nargs="+", type=Path, default=[], help="Other checkouts to read them with.")
+    parser.add_argument("--rounds", type=int, default=3, help="How often each checkout reads each file.")
+    arguments = parser.parse_args()
+    if arguments.reading:
+        checkouts = [Path(__file__).parents[2], *arguments.against]
+        cases = product(arguments.reading, arguments.counts)
+        rows = [row for case, count in cases for row in measure_reading(case, count, checkouts, arguments.rounds)]
+        header = ["records", "", "this checkout", *map(str, arguments.against)]
+        table(f"Reading; CPU time for each record or row ({hardware()})", header, rows)
+    else:
+        report_corpora(arguments.counts, arguments.table_counts)

@@ -3,10 +3,13 @@
 import csv
 import gzip
 import io
+import random
 
 import pytest
 
 from hf_lr_extras.esm import read_sequences
+from hf_lr_extras.esm.data import cleaning
+from hf_lr_extras.esm.data.origin import Origin
 from hf_lr_extras.esm.data.sources import Source
 from tests.esm.data.samples import DNA, A, B, C, D, as_fasta
 from tests.helpers import SAMPLE
@@ -214,3 +217,18 @@ def test_no_natural_protein_trips_a_check(proteins_in, written, part):
     records = gzip.decompress(SAMPLE.read_bytes()).decode().split("\n>")
     proteins = ["".join(record.split("\n")[1:])[part] for record in records]
     assert len(proteins) == 4000 and proteins_in(as_fasta(map(written, proteins))) == proteins
+
+
+@pytest.mark.parametrize("is_alignment", [False, True])
+def test_a_peptide_that_passes_for_obvious_would_pass_every_check(monkeypatch, is_alignment):
+    choose = random.Random(0).choice
+    pieces = ["SIINFEKL", "MW", "na", "n.d.", "see text", "false", "ala", "MetLysThr", "kinase", "control", "MdKv"]
+    pieces += ["Ac-", "COOH", "-amide", "ACGT", "U", "J", *" \n-.*1", *[""] * 20]
+    texts = {choose([str, str.upper, str.lower])("".join(choose(pieces) for _ in range(3))) for _ in range(10_000)}
+    obvious = {text: cleaning._obvious_protein(text, is_alignment) for text in texts if len(text) < 20}
+    expected = [(text, residues) for text, residues in obvious.items() if residues]
+    assert {("SIINFEKL", b"SIINFEKL"), ("siinfekl", b"SIINFEKL")} <= set(expected)
+
+    monkeypatch.setattr(cleaning, "_obvious_protein", lambda *_: None)
+    cleaner = cleaning._Cleaner(Origin("peptides"), False, False, False, is_alignment)
+    assert list(cleaner.records((text, text, None) for text, _ in expected)) == expected

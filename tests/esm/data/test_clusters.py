@@ -1,6 +1,9 @@
+import random
+
 import numpy as np
 import pytest
 
+from hf_lr_extras.esm.data import cluster_file
 from hf_lr_extras.esm.data.clusters import cluster_keys
 from hf_lr_extras.esm.data.split import split
 from tests.esm.data.samples import PROTEINS, A, B, C, as_fasta
@@ -84,3 +87,22 @@ def test_chains_are_in_the_cluster_of_their_complex_unless_they_are_listed(clust
 def test_bad_cluster_files(clusters, listing, message):
     with pytest.raises(ValueError, match=rf"\.tsv.*{message}"):
         clusters("a b c d", listing)
+
+
+def test_reading_by_blocks_gives_what_the_reader_of_tables_gives(saved, monkeypatch):
+    def outcome(path):
+        try:
+            return [name for block in cluster_file.id_blocks(path) for name in block]
+        except ValueError as error:
+            return str(error)
+
+    choose = random.Random(0).choice
+    odd_rows = ["", "#a\tb", "a", "a\t", "\tb", "a\tb\tc", '"a"\tb', "a b\tc", "a\tb\xa0", "\ufeffa\tb"]
+    rows = ["a\tb", "sp|P1|A\ta#1", "a,b\tc;d"] * 10 + odd_rows
+    monkeypatch.setattr(cluster_file, "_BLOCK_BYTES", 7)
+    texts = (choose(["\n", "\r\n", "\r"]).join(choose(rows) for _ in range(5)) for _ in range(200))
+    paths = [saved(text + choose(["", "\n"]), ".tsv") for text in texts]
+    assert 30 < sum(map(cluster_file._is_plain, paths)) < 170
+    by_blocks = list(map(outcome, paths))
+    monkeypatch.setattr(cluster_file, "_is_plain", lambda _: False)
+    assert by_blocks == list(map(outcome, paths))

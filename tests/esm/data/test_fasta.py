@@ -110,3 +110,11 @@ def test_bad_input_names_the_file_and_the_cause(read, content, message):
 def test_the_limit_itself_and_nucleotides_on_request_are_read(read):
     assert len(read(b">long\n" + b"MKLV" * 25_000)[0][1]) == 100_000
     assert read(b">gene\n" + b"ACGT" * 9, allow_nucleotides=True) == [("gene", "ACGT" * 9)]
+
+
+@pytest.mark.parametrize("block", [1, 9, 1000])
+def test_special_records_are_found_in_any_block(read, monkeypatch, block):
+    monkeypatch.setattr(fasta, "_BLOCK", block)
+    content = b">a\nMKW\n>ss_pred\nCCH\n>b:secstr\nHHE\n>P1;c\nkinase\nMKF*\n#2,2 1,1\n>d\nMKWW\n>e\nMKFF\n"
+    chains = [("d_chain1", "MK"), ("d_chain2", "WW"), ("e_chain1", "MK"), ("e_chain2", "FF")]
+    assert read(content) == [("a", "MKW"), ("P1;c", "MKF"), *chains]
