@@ -111,11 +111,14 @@ def _mean(parts: list[SavedPart], name: str) -> torch.Tensor:
         raise _not_finite(last, name)
     total = torch.zeros_like(reference, dtype=torch.promote_types(reference.dtype, torch.float32))
     for part in earlier:
-        tensor = part.tensor(name).to(total.dtype)
-        is_equal = tensor == reference
-        if not (tensor.isfinite() | is_equal).all():
-            raise _not_finite(part, name)
-        total += tensor.sub_(reference).masked_fill_(is_equal, 0)
+        difference = part.tensor(name).to(total.dtype).sub_(reference)
+        if not difference.sum().isfinite():  # One sum rules out any value that is not finite, and costs far less.
+            tensor = part.tensor(name).to(total.dtype)
+            is_equal = tensor == reference
+            if not (tensor.isfinite() | is_equal).all():
+                raise _not_finite(part, name)
+            difference.masked_fill_(is_equal, 0)
+        total += difference
     if not total.isfinite().all():
         raise _not_finite(last, name)
     return total.div_(len(parts)).add_(reference).to(reference.dtype)

@@ -1,8 +1,9 @@
 """A model's folder as ``average`` reads it: its weights, and the other files that belong to the model."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -38,9 +39,11 @@ _TRAINING_STATE = (
     "raw_weights.pt",
 )
 _COPIES_OF_THE_WEIGHTS = ("pytorch_model*", "model*.safetensors")
+_MOST_MAPPED_BYTES = 1 << 24
 
 
-class SavedPart(NamedTuple):
+@dataclass
+class SavedPart:
     """A model's folder, or the folder of one of its sentence-transformers modules."""
 
     folder: Path
@@ -48,11 +51,19 @@ class SavedPart(NamedTuple):
     shapes: dict[str, list[int]]
     config: dict[str, Any]
     other_files: list[Path]
+    _open_files: dict[Path, safe_open] = field(default_factory=dict)
+    _mapped_bytes: int = 0
 
     def tensor(self, name: str) -> torch.Tensor:
-        # The file is opened for each tensor, so that the tensors already read do not stay mapped in memory.
-        with safe_open(self.file_of_tensor[name], "pt") as file:
-            return file.get_tensor(name).clone()
+        """Opening a file parses the list of all its tensors, so files stay open from one small tensor to the next."""
+        if (path := self.file_of_tensor[name]) not in self._open_files:
+            self._open_files[path] = safe_open(path, "pt")
+        tensor = self._open_files[path].get_tensor(name).clone()
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:  # What was read stays mapped in memory until its file is closed.
+            self._open_files.clear()
+            self._mapped_bytes = 0
+        return tensor
 
 
 def open_model(folder: Path) -> dict[Path, SavedPart]:

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from filelock import FileLock
 from safetensors.torch import save_file
 
 from hf_lr_extras.cli import main
+from hf_lr_extras.study import saved_models
 from tests.helpers import make_trainer, saved_weights, tiny_model
 
 
@@ -136,3 +138,12 @@ def test_any_empty_folder_works_and_what_a_killed_run_left_is_cleared(tmp_path, 
         average(output, *folders)
     assert sorted(path.name for path in Path(output).iterdir()) == ["config.json", "model.safetensors"]
     assert saved_weights(output)["w"] == 2 and list(tmp_path.glob(".averaging-*")) == [running]
+
+
+def test_a_file_is_opened_again_only_to_release_what_was_read(tmp_path, monkeypatch):
+    folder = save_tensors(tmp_path / "a", **{f"w{index}": [float(index)] for index in range(100)})
+    [part] = saved_models.open_model(folder).values()
+    monkeypatch.setattr(saved_models, "_MOST_MAPPED_BYTES", 99)  # 25 of these tensors exceed it.
+    monkeypatch.setattr(saved_models, "safe_open", opened := Mock(wraps=saved_models.safe_open))
+    assert [part.tensor(f"w{index}").item() for index in range(100)] == list(range(100))
+    assert opened.call_count == 4
