@@ -134,6 +134,8 @@ def _cells(rows: Iterator[list[str]], header: _Header, wanted: Collection[str]) 
 
 def _step(text: str) -> int:
     """``1,000`` is a thousand. ``1.000`` is refused, since it is a thousand in some countries and 1 in others."""
+    if text.isdecimal() and len(text) <= 12:
+        return int(text)
     if re.fullmatch(r"\d{1,3}([,\s]\d{3}){1,3}", text := text.strip()):
         return int(re.sub(r"\D", "", text))
     if not re.fullmatch(r"\d{1,12}(\.0{1,2})?|\d(\.\d+)?[eE]\+?0?\d", text) or not float(text).is_integer():

@@ -42,14 +42,14 @@ class Forecast:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.backtests, widening = run_backtests(evidence)
-        self._predictor = Predictor(evidence, fit_law(evidence.curves, evidence.units), widening)
+        self.predictor = Predictor(evidence, fit_law(evidence.curves, evidence.units), widening)
         tokens_per_step = round(evidence.tokens_per_step or 0) or None
         self._batch = Run(0.0, steps_per_epoch=evidence.steps_per_epoch, tokens_per_step=tokens_per_step)
 
     def predict(self, schedule: Any, max_steps: int | str | None = None) -> LossForecast:
         """The loss after each update, with its 90% range. ``schedule`` is as for ``rates``."""
         rates = self.rates(schedule, max_steps)
-        return self._predictor.predict(rates, np.arange(1, len(rates) + 1))
+        return self.predictor.predict(rates, np.arange(1, len(rates) + 1))
 
     def recommend(self, max_steps: int | str) -> dict[str, Any]:
         """The flags of ``TrainingArguments`` with the lowest forecast loss. What the runs leave open is logged."""
@@ -60,7 +60,7 @@ class Forecast:
 
     def search(self, max_steps: int | str) -> Recommendation:
         """The recommended flags, with those of the usual schedules and with the cautions."""
-        return search(self._predictor, self._steps(max_steps))
+        return search(self.predictor, self._steps(max_steps))
 
     def rates(self, schedule: Any, max_steps: int | str | None = None) -> np.ndarray:
         """The rate of each update.

@@ -59,7 +59,8 @@ class Stretches(NamedTuple):
     @classmethod
     def of(cls, rates: np.ndarray, count: int, ending_at: Sequence[int] | np.ndarray = ()) -> "Stretches":
         """About ``count`` stretches, which are short early in the run and wherever the rate changes fast."""
-        change = np.cumsum(np.abs(np.diff(rates, prepend=0.0)))
+        change = np.ediff1d(rates, to_begin=rates[0])
+        np.cumsum(np.abs(change, out=change), out=change)  # In place, since a run may have millions of steps.
         by_change = 1 + np.searchsorted(change, np.linspace(0, change[-1], count // 3))
         by_time = np.concatenate([np.linspace(1, len(rates), count // 2), np.geomspace(1, len(rates), count // 6)])
         ends = np.unique(np.concatenate([by_change, by_time.round(), ending_at]).astype(int))

@@ -23,8 +23,7 @@ class ForecastLine(NamedTuple):
     @classmethod
     def of(cls, fit: Forecast, rates: np.ndarray) -> "ForecastLine":
         updates = np.unique(np.linspace(0, len(rates) - 1, _MOST_POINTS).round().astype(int))
-        forecast = LossForecast(*(each[updates] for each in fit.predict(rates)))
-        return cls(updates + 1, rates[updates], forecast, rates.max())
+        return cls(updates + 1, rates[updates], fit.predictor.predict(rates, updates + 1), rates.max())
 
 
 def draw_forecasts(fit: Forecast, ranked: Mapping[str, ForecastLine], file: IO[bytes], kind: str) -> None:

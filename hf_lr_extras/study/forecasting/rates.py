@@ -34,7 +34,7 @@ def rates_of_curve(curve: Curve, steps: int) -> np.ndarray:
     turns = [step for turn in turning_points(curve, 0, steps) for step in (turn - 1, turn) if 0 <= step < steps]
     samples = np.concatenate([np.linspace(0, steps - 1, _SAMPLES), np.geomspace(1, steps, 200) - 1, turns])
     sampled = np.unique(samples.round().astype(int))
-    return np.interp(np.arange(steps), sampled, [curve(step) for step in sampled.tolist()])
+    return np.interp(np.arange(steps, dtype=float), sampled, [curve(step) for step in sampled.tolist()])
 
 
 def schedule_of_flags(flags: Mapping[str, Any], run: Run) -> Schedule:
