@@ -32,6 +32,7 @@ from tests.helpers import (
 SAVED = ROOT / "tests" / "data" / "v1"
 SAVED_2 = SAVED.with_name("v2")
 SAVED_3 = SAVED.with_name("v3")
+SAVED_4 = SAVED.with_name("v4")
 needs_the_saving_transformers = pytest.mark.skipif(
     Version(transformers.__version__) < Version("5.27"),
     reason="the run was saved with transformers 5.27, whose names an earlier one lacks",
@@ -163,6 +164,14 @@ def test_a_checkpoint_of_version_3_gives_back_the_weights_that_its_run_trained_o
     trainer.train(str(SAVED_3 / name))
     torch.testing.assert_close(seen, load_file(SAVED_3 / f"{name}_raw.safetensors"), rtol=0, atol=0)
     assert trainer.rates.first == pytest.approx([0.003, 0.002, 0.001])
+
+
+def test_muons_state_of_version_3_goes_on_with_three_iterations(tmp_path):
+    trainer = muon_with_masks(tmp_path)
+    trainer.train(str(SAVED_4 / "muon"))
+    trainer.save_model()
+    final = load_file(SAVED_4 / "muon_final.safetensors")
+    torch.testing.assert_close(saved_weights(tmp_path), final, rtol=0, atol=1e-5)
 
 
 @needs_the_saving_transformers

@@ -35,9 +35,6 @@ def main(argv: list[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
 
     from hf_lr_extras.cli.flags import plain_errors
-    from hf_lr_extras.cli.threads import limit_spinning
 
-    if command in ("pretrain", "score", "embed"):
-        limit_spinning()
     with nullcontext() if command == "run" else plain_errors():  # A script keeps its own exit status on Ctrl-C.
         import_module(f"{__name__}.{command}").main(argv[1:])

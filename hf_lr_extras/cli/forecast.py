@@ -58,8 +58,7 @@ def main(argv: list[str]) -> None:
 
     fit = forecast([source for source in sources if source not in configs], typed.pop("metric", None))
     recommendation = fit.search(typed.pop("max_steps"))
-    candidates = _usual_candidates(fit, recommendation) | _own_candidates(fit, recommendation.flags, configs, typed)
-    lines = {label: ForecastLine.of(fit, rates) for label, rates in candidates.items()}
+    lines = _usual_lines(fit, recommendation) | _own_lines(fit, recommendation.flags, configs, typed)
     ranked = dict(sorted(lines.items(), key=lambda item: (_may_diverge(item[1]), item[1].forecast.loss[-1])))
     terminal.write([*_backtest_table(fit), "", *_ranking_table(fit, ranked), "", *_advice(recommendation)])
     for file in outputs:
@@ -91,16 +90,18 @@ def _may_diverge(line: ForecastLine) -> bool:
     return bool(np.isinf(line.forecast.high[-1]))
 
 
-def _usual_candidates(fit: Forecast, recommendation: Recommendation) -> dict[str, np.ndarray]:
+def _usual_lines(fit: Forecast, recommendation: Recommendation) -> dict[str, ForecastLine]:
+    usual = {flags["lr_scheduler_type"]: flags for flags in recommendation.usual_flags}
+    candidates = {_RECOMMENDED: recommendation.flags, **usual}
+    lines = {label: ForecastLine.of(fit, fit.rates(flags)) for label, flags in candidates.items()}
     run_name, stretched = best_run_stretched(fit.evidence, recommendation.flags["max_steps"])
-    usual = {flags["lr_scheduler_type"]: fit.rates(flags) for flags in recommendation.usual_flags}
-    return {_RECOMMENDED: fit.rates(recommendation.flags), **usual, f"as in {run_name}": stretched}
+    return lines | {f"as in {run_name}": ForecastLine.of(fit, stretched)}
 
 
-def _own_candidates(
+def _own_lines(
     fit: Forecast, recommended: dict[str, Any], configs: dict[str, SavedFlags], typed: dict[str, Any]
-) -> dict[str, np.ndarray]:
-    """The rates that ``preview`` would draw for the config files under the typed flags."""
+) -> dict[str, ForecastLine]:
+    """Forecasts for the rates that ``preview`` would draw for the config files under the typed flags."""
     if typed and not configs and "lr_scheduler_type" not in typed:
         raise InputError(f"--{next(iter(typed))} describes a schedule to rank; give its --lr_scheduler_type too")
     names = typed.pop("lr_scheduler_type", ())
@@ -111,12 +112,12 @@ def _own_candidates(
     sizes = {"max_steps": recommended["max_steps"]}
     if fit.evidence.steps_per_epoch:
         sizes["steps_per_epoch"] = fit.evidence.steps_per_epoch
-    candidates = {}
+    lines = {}
     for source, saved in configs.items():
         for variant in variants:
             label, curve = next(iter(drawing(saved, variant | sizes, source).curves.items()))
-            candidates[label] = fit.rates(curve, recommended["max_steps"])
-    return candidates
+            lines[label] = ForecastLine.of(fit, fit.rates(curve, recommended["max_steps"]))
+    return lines
 
 
 def _unset_flags(flags: dict[str, Any], recommended: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from hf_lr_extras.esm.model.encoder import can_pack
 from hf_lr_extras.esm.model.loading import SUPPORTED_MODELS
 from hf_lr_extras.esm.workers import Batch, Result, map_side_by_side
 from hf_lr_extras.settings import InputError, RunError
+from hf_lr_extras.spinning import sharing_the_cores
 
 
 class Ready(NamedTuple):
@@ -42,7 +43,7 @@ class Ready(NamedTuple):
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), sharing_the_cores(self.device):
                 yield
         finally:
             for module, training in modes.items():

@@ -23,6 +23,7 @@ from hf_lr_extras.plan import advice, stock
 from hf_lr_extras.plan.continuation import with_checkpoint
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.scheduler import unwrap
+from hf_lr_extras.spinning import sharing_the_cores
 from hf_lr_extras.trainer import building, deepspeed_launch, engines, launch, planning, precision, sharding
 from hf_lr_extras.trainer.accumulation.shares import MicroBatches
 from hf_lr_extras.trainer.accumulation.weighting import LossWeighting
@@ -100,7 +101,7 @@ class TrainerMixin(Hooks):
         }
         for_this_run["get_batch_samples"] = partial(self._fetch_step, self.get_batch_samples)
         try:
-            with self.saver.listening(), overriding(self, **for_this_run):
+            with self.saver.listening(), overriding(self, **for_this_run), sharing_the_cores(self.args.device):
                 return super().train(start and str(start.folder), *args, **kwargs)
         finally:
             self.remove_callback(self.averaging)
@@ -288,11 +289,11 @@ class TrainerMixin(Hooks):
     # Evaluation.
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with precision.evaluating(self):
+        with precision.evaluating(self), sharing_the_cores(self.args.device):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with precision.evaluating(self):
+        with precision.evaluating(self), sharing_the_cores(self.args.device):
             return super().predict(*args, **kwargs)
 
 

@@ -7,14 +7,14 @@ import argparse
 import contextlib
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 from statistics import median
 
@@ -88,8 +88,8 @@ def commands(size: str, folder: Path) -> dict[str, list[str]]:
 def compare(options: argparse.Namespace) -> None:
     from common import hardware, table
 
-    settings = {"ours": {}} | {f"{spins:,} spins": {"GOMP_SPINCOUNT": str(spins)} for spins in options.spins}
-    half, rows = len(os.sched_getaffinity(0)) // 2, []
+    settings = {"ours": {}, "OpenMP's default": {"GOMP_SPINCOUNT": "300000"}}
+    cases, rows = list(product((0, len(os.sched_getaffinity(0)) // 2), settings)), []
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         servers = {name: stack.enter_context(server(environment)) for name, environment in settings.items()}
@@ -99,13 +99,13 @@ def compare(options: argparse.Namespace) -> None:
                     continue
                 for process in servers.values():
                     seconds_of(process, words)
-                seconds = defaultdict(list)
-                for _, taken, setting in product(range(options.rounds), (0, half), settings):
+                seconds = {case: [] for case in cases}
+                for taken, setting in chain(*(random.sample(cases, len(cases)) for _ in range(options.rounds))):
                     with cores_taken(taken):
-                        seconds[setting, taken].append(seconds_of(servers[setting], words))
-                idle = median(seconds["ours", 0])
+                        seconds[taken, setting].append(seconds_of(servers[setting], words))
+                idle = median(seconds[0, "ours"])
                 rows.append([name, size, f"{idle:.2f}", *(f"{idle / median(each):.2f}" for each in seconds.values())])
-    header = ["", "model", "ours idle, s", *(f"{name}, {'busy' if taken else 'idle'}" for name, taken in seconds)]
+    header = ["", "model", "ours idle, s", *(f"{name}, {'busy' if taken else 'idle'}" for taken, name in cases)]
     table(f"Speed as a share of ours on the idle machine ({hardware()})", header, rows)
 
 
@@ -114,7 +114,6 @@ if __name__ == "__main__":
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--sizes", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--commands", nargs="+", default=["pretrain", "embed", "score"], help="With pretrain first.")
-    parser.add_argument("--spins", nargs="+", type=int, default=[300_000], help="Default: GNU OpenMP's own.")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     serve() if options.serve else compare(options)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -76,6 +77,25 @@ def runs(folder: str) -> None:
     table("Short runs, each with an evaluation and the final model", header, rows)
 
 
+def scripts(folder: str) -> None:
+    script, rows = Path(__file__).parents[2] / "tests" / "run" / "plain_script.py", []
+    for steps in (10, 300, 3000):
+        words = [script, f"--output_dir={folder}/script", f"--max_steps={steps}", "--disable_tqdm=true"]
+        variants = {
+            "python": words,
+            "run": [*COMMAND, "run", *words],
+            "run with radam and wsd": [*COMMAND, "run", *words, "--optim=radam", "--lr_scheduler_type=wsd"],
+        }
+        seconds = interleaved({name: partial(fresh_run, folder, each) for name, each in variants.items()}, 2)
+        rows.append([steps, *(f"{median(each):.1f}" for each in seconds.values())])
+    table("A plain Trainer script with a tiny BERT", ["steps", *(f"{name}, s" for name in variants)], rows)
+
+
+def fresh_run(folder: str, words: list[object]) -> None:
+    shutil.rmtree(Path(folder, "script"), ignore_errors=True)
+    watched(*words)
+
+
 def memory(folder: str) -> None:
     flags = [f"--train_file={SAMPLE}", f"--output_dir={folder}/long", "--max_eval_samples=16", "--max_steps=20000"]
     sizes = watched(*LAUNCHERS["command"], *flags, "--max_length=64", "--tokens_per_step=256")[1]
@@ -85,7 +105,7 @@ def memory(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (starts, help_and_refusals, runs, memory)}
+    parts = {part.__name__: part for part in (starts, help_and_refusals, runs, scripts, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -120,6 +120,23 @@ def commands(options: argparse.Namespace) -> None:
     table("Whole commands", ["", "s", "spread"], [[name, f"{median(s):.1f}", spread(s)] for name, s in seconds.items()])
 
 
+def per_residue(options: argparse.Namespace) -> None:
+    """Through Python and through the command, at a small size, a usual one and ten times that."""
+    model, rows = transformers.EsmModel.from_pretrained(options.model, add_pooling_layer=False).to(DEVICE), []
+    esm.embed(model, PROTEINS[:1])
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (1, 30, 300):
+            proteins = PROTEINS[-count:]
+            runs = {"means": partial(esm.embed, model, proteins)}
+            runs["per residue"] = partial(esm.embed, model, proteins, per_residue=True)
+            words = ["embed", f"--model_name_or_path={options.model}", "--per_residue"]
+            words.append(f"--input={write_fasta(Path(folder, 'a.fasta'), proteins)}")
+            for suffix in (".safetensors", ".parquet"):
+                runs[suffix] = partial(watched, "-m", "hf_lr_extras", *words, f"--output={folder}/a{suffix}")
+            rows.append([count, *(f"{median(each):.2f}" for each in interleaved(runs, 1).values())])
+    table("Per-residue embeddings", ["proteins", *(f"{name}, s" for name in runs)], rows)
+
+
 def memory(_: argparse.Namespace) -> None:
     """With the 8M model's width and one layer. A million means take 1.2 GiB, as do 100,000 peptides' matrices."""
     rows = []
@@ -166,9 +183,9 @@ def ridge(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, commands, memory, ridge)}
+    parts = {part.__name__: part for part in (calls, commands, per_residue, memory, ridge)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=["calls", "commands", "memory"])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["calls", "commands", "per_residue", "memory"])
     parser.add_argument("--assays", nargs="+", type=Path, default=[], help="For ridge: tables of single substitutions.")
     parser.add_argument("--model", default="facebook/esm2_t6_8M_UR50D", help="For calls, random needs no network.")
     parser.add_argument("--rounds", type=int, default=3)

@@ -44,17 +44,21 @@ def trainers(width: int, steps: int, rounds: int) -> list[object]:
     model = transformers.GPT2LMHeadModel(config)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(256, (8 * steps, 64))]
 
-    def train(package: object) -> None:
+    def train(package: object, **flags: object) -> None:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            args = package.TrainingArguments(folder, max_steps=steps, disable_tqdm=True, dataloader_pin_memory=False)
+            flags |= {"max_steps": steps, "disable_tqdm": True, "dataloader_pin_memory": False}
+            args = package.TrainingArguments(folder, **flags)
             package.Trainer(model, args, train_dataset=data).train()
 
     runs = {"stock": partial(train, transformers), "ours": partial(train, hf_lr_extras)}
+    runs["averaging"] = partial(train, hf_lr_extras, ema_decay="auto")
     interleaved(runs, 1)
-    stock, ours = interleaved(runs, rounds).values()
-    ratios = [b / a for a, b in zip(stock, ours, strict=True)]
-    size, step = f"{model.num_parameters() / 1e6:.2f}M", f"{median(stock) / steps * 1e3:.1f}"
-    return [size, steps, step, f"{median(ratios):.3f}", spread(ratios)]
+    stock, *ours = interleaved(runs, rounds).values()
+    row = [f"{model.num_parameters() / 1e6:.2f}M", steps, f"{median(stock) / steps * 1e3:.1f}"]
+    for seconds in ours:
+        ratios = [own / theirs for own, theirs in zip(seconds, stock, strict=True)]
+        row += [f"{median(ratios):.3f}", spread(ratios)]
+    return row
 
 
 if __name__ == "__main__":
@@ -63,5 +67,5 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     print(f"\n## Overhead ({hardware()})")
     schedulers()
-    header = ["GPT-2 parameters", "steps", "stock ms / step", "ours / stock", "spread"]
-    table("A whole run with stock settings and its final save", header, [trainers(32, 200, 9), trainers(256, 50, 9)])
+    header = ["GPT-2 parameters", "steps", "stock ms / step", "ours / stock", "spread", "with ema_decay", "spread"]
+    table("A whole run with stock settings and its final save", header, [trainers(64, 200, 9), trainers(256, 30, 5)])

@@ -1,7 +1,7 @@
 """Held-out loss against tokens and time: the fast recipe, the paper's, and the stock Trainer with AdamW.
 
 Every figure is the end of a whole run with its own schedule, evaluated on the same targets. Finished runs are kept in
---work_dir and not repeated. Only the part "time" needs an idle machine.
+--work_dir and not repeated. Only the parts "time" and "time_at_8M" need an idle machine.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,9 @@ from matplotlib.figure import Figure
 
 MILLION, SEEDS = 1_000_000, (1, 2, 3)
 LARGER = {"num_hidden_layers": 4, "hidden_size": 192, "num_attention_heads": 12}
+AT_8M = {"size": "8M", "seed": 2, "bf16": True}
+PAPER_RATE_AT_8M = 3e-4
+"""The best of five doublings from 7.5e-5, at 8M tokens and with another seed."""
 ABLATIONS = {
     "the whole recipe": {},
     "AdamW for Muon": {"optim": "adamw"},
@@ -114,6 +117,34 @@ def larger(study: Study) -> None:
     table(Path(size).stem, ["recipe", "tokens, millions", "held-out loss"], rows)
 
 
+def losses_at_8m(study: Study) -> tuple[Result, dict[float, Result]]:
+    """The 8M preset in bf16: the paper's recipe on 16M tokens, and the fast one by its millions of tokens."""
+    paper = study.run("paper", 16, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
+    fast = {millions: study.run("fast", millions, **AT_8M) for millions in (1, 1.25)}
+    rows = [["paper", 16, f"{paper.loss:.4f}"], *(["fast", each, f"{run.loss:.4f}"] for each, run in fast.items())]
+    table("8M", ["recipe", "tokens, millions", "held-out loss"], rows)
+    return paper, fast
+
+
+def time_at_8m(study: Study) -> None:
+    """The shortest fast run that is as good, whole, between two short runs that give the other recipe's speed."""
+    paper, fast = losses_at_8m(study)
+    millions = min(each for each, run in fast.items() if run.loss <= paper.loss)
+    idle = Study(study.options, study.folder / "timed")
+    idle.folder.mkdir(exist_ok=True)
+
+    def paper_seconds(sample: float) -> float:
+        idle.run("paper", sample, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
+        [state] = idle.folder.glob(f"paper-8M-{sample}-*/trainer_state.json")
+        speeds = [entry["tokens_per_second"] for entry in read(state)["log_history"] if "tokens_per_second" in entry]
+        return 16 * MILLION / median(speeds)
+
+    before, whole, after = paper_seconds(0.25), idle.run("fast", millions, **AT_8M), paper_seconds(0.26)
+    rows = [["paper, 16M tokens, at its speed before", f"{before:.0f}"], ["and after", f"{after:.0f}"]]
+    rows.append([f"fast, {millions}M tokens, to a loss of {whole.loss:.4f}", f"{whole.training_seconds:.0f}"])
+    table(f"8M: {mean([before, after]) / whole.training_seconds:.1f} times as fast", ["", "training, s"], rows)
+
+
 def timed(study: Study) -> None:
     """The baselines keep the rate that is best at 16M tokens. The kinds take turns, so that drift hits all alike."""
     rates = {kind: {"learning_rate": study.best_rate(kind, 16, (5e-4, 1e-3, 2e-3))} for kind in ("paper", "stock")}
@@ -157,6 +188,7 @@ def draw(curves: dict[str, dict[float, Result]], file: Path) -> None:
 
 if __name__ == "__main__":
     parts = {"tokens": tokens, "ablation": ablation, "larger": larger, "time": timed}
+    parts |= {"loss_at_8M": losses_at_8m, "time_at_8M": time_at_8m}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train_file", required=True)
     parser.add_argument("--validation_file", required=True)

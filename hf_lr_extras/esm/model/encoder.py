@@ -20,12 +20,15 @@ from hf_lr_extras.log import logger
 
 _USUALLY_MASKED = 0.15 * 0.8
 """The share of masks that ESM's token dropout is scaled for, whatever a model is trained with."""
+_TOO_FEW_FOR_ONEDNN = 20_480
+"""torch gives a convolution over at most this many values to a slow kernel of its own."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """In fp32 on the CPU, ``F.linear`` runs on MKL, which leaves half of a recent AMD core idle. As a 1x1 convolution
     over channels-last tokens, the same product runs on oneDNN with no copy."""
-    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+    in_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (x.is_cpu and in_fp32) or torch.compiler.is_compiling() or x.numel() <= _TOO_FEW_FOR_ONEDNN:
         return F.linear(x, weight, bias)
     image = x.reshape(1, 1, *x.shape).permute(0, 3, 1, 2)
     # The dilation changes no value; without it, a single thread would go back to MKL.

@@ -17,6 +17,7 @@ from hf_lr_extras.esm.pretraining.trainer import EsmTrainer
 from hf_lr_extras.files import write_json
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.settings import InputError
+from hf_lr_extras.spinning import sharing_the_cores
 from hf_lr_extras.trainer import launch
 from hf_lr_extras.trainer.checkpoints.saving import resuming_processes
 
@@ -62,7 +63,7 @@ def _train(
     PartialState().wait_for_everyone()
 
     trainer = EsmTrainer(args, plan, spec, data, assay)
-    with sizing.within_memory(args, trainer.packer.tokens_per_batch):
+    with sizing.within_memory(args, trainer.packer.tokens_per_batch), sharing_the_cores(args.device):
         if plan.timeline.needs_speed:
             timing.turn_time_into_steps(trainer, plan_for, start.step if start else 0, started)
         if args.is_main_process:
@@ -82,7 +83,7 @@ def _evaluate(command: Command, args: PretrainArguments) -> None:
     if not data.held_out:
         raise InputError("--do_eval has nothing to evaluate on; give a --validation_file or a --validation_share")
     trainer = EsmTrainer(args, Plan.of(command.record), spec, data._replace(training=None), assay)
-    with sizing.within_memory(args, trainer.packer.tokens_per_batch):
+    with sizing.within_memory(args, trainer.packer.tokens_per_batch), sharing_the_cores(args.device):
         metrics = report.final_evaluation(trainer)
     if args.is_main_process:
         with publishing.writing(command.output):

@@ -6,9 +6,8 @@ An iteration turns each singular value ``s`` into ``s (a + b s² + c s⁴)``, an
   they bring all singular values from 0.002 up to between 0.68 and 1.2.
 * **Three iterations** need singular values that lie closer together. So the columns of a wide or square matrix, or the
   rows of a tall one, are first scaled to one length, and the whole is divided by the 4-norm of its singular values.
-  All from 0.016 up then end between 0.69 and 1.31. As in Polar Express (arXiv 2505.16932), each iteration's coefficients
-  are the minimax fit to 1 over the range that the one before leaves, here widened by 3% for rounding.
-  The last has no ``c``, which saves a product.
+  All from 0.016 up then end between 0.69 and 1.31. Each iteration's coefficients are the minimax fit to 1 over the
+  range that the one before leaves, widened by 3% for rounding. The last has no ``c``, which saves a product.
 """
 
 from functools import cache

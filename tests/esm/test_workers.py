@@ -1,8 +1,5 @@
-"""Batches side by side on a CPU, and the thread settings of the commands."""
+"""Batches side by side on a CPU."""
 
-import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,32 +71,3 @@ def test_results_are_the_stock_ones_and_only_the_packed_pass_leaves_the_callers_
     mutants = [f"{old}{number}W" for number, old in enumerate(wild_type, 1)]
     expected = [stock_score(model, wild_type, mutant) for mutant in mutants]
     assert esm.score(model, wild_type, mutants, tokens_per_batch=64) == pytest.approx(expected, abs=2e-5)
-
-
-SHOW_SPINS = """
-import sys
-from hf_lr_extras.cli import main
-try:
-    main(sys.argv[1:])
-finally:
-    import torch  # Its OpenMP library prints the settings that it has read.
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU OpenMP only on Linux")
-@pytest.mark.parametrize(
-    ("command", "own", "spins"),
-    [
-        ("pretrain", {}, 1000),
-        ("embed", {"GOMP_SPINCOUNT": "77"}, 77),
-        ("score", {"OMP_WAIT_POLICY": "passive"}, 0),
-        ("run", {}, 300_000),
-    ],
-)
-def test_the_protein_commands_limit_spinning_unless_the_user_has_a_setting(command, own, spins):
-    others = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_"))}
-    environment = others | own | {"OMP_DISPLAY_ENV": "verbose"}
-    words = [sys.executable, "-c", SHOW_SPINS, command, "--help"]
-    assert (
-        f"GOMP_SPINCOUNT = '{spins}'" in subprocess.run(words, env=environment, capture_output=True, text=True).stderr
-    )
