@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import torch
 
-Batch, Result = TypeVar("Batch"), TypeVar("Result")
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 _MOST_WORKERS = 16
 """More would queue for Python's global lock, so each of them gets several of torch's threads instead."""
 
