@@ -30,6 +30,7 @@ from hf_lr_extras.schedules.lengths import Span
 from hf_lr_extras.settings import InputError, parse_mapping, present, unknown
 from hf_lr_extras.trainer import deepspeed_launch
 from hf_lr_extras.trainer.fields import Name, declared_default, plain, with_annotated_types
+from hf_lr_extras.trainer.fields import flag as flag  # The example scripts, which users copy, import it from here.
 from hf_lr_extras.trainer.flags import LIMIT_LEFT_OUT, TrainerFlags
 
 _Stock = transformers.TrainingArguments if TYPE_CHECKING else object
