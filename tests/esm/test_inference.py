@@ -181,7 +181,7 @@ def test_the_batch_size_has_a_flag_which_the_error_for_no_memory_names(command, 
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     for module in (scoring, embedding):
-        monkeypatch.setattr(module, "encode", out_of_memory)
+        monkeypatch.setattr(module, "encode_packed", out_of_memory)
     with pytest.raises(SystemExit, match=r"out of memory\. Try a --tokens_per_batch below 40 or --bf16"):
         command("--tokens_per_batch=40")
     assert sizes == [len(WILD_TYPE) + 2]

@@ -47,8 +47,8 @@ def test_the_rule_gives_the_rate_from_the_width_and_the_batch_from_the_length(ru
     assert card(out)["tokens_per_step"] == 1024
 
 
-def test_a_fast_run_resumes_exactly_and_keeps_its_batch_when_it_is_lengthened(run, monkeypatch):
-    flags = {"recipe": "fast", "tokens_per_step": None, "save_steps": 3}
+def test_a_fast_run_resumes_exactly_and_keeps_its_batch_when_it_is_lengthened(run, monkeypatch, device):
+    flags = {"recipe": "fast", "tokens_per_step": None, "save_steps": 3, "use_cpu": device == "cpu"}
     whole = run("whole", **flags)
     stopped = stopped_at(whole, 3)
     monkeypatch.setattr(fast, "tokens_per_step", lambda *_: 2000)

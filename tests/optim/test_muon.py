@@ -106,9 +106,9 @@ def test_with_five_iterations_matrices_follow_torchs_muon_and_all_else_its_adamw
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_follow_the_fp32_trajectory_exactly_through_a_save(dtype):
+def test_16_bit_weights_follow_the_fp32_trajectory_exactly_through_a_save(dtype, device):
     torch.manual_seed(0)
-    narrow = torch.nn.Parameter((torch.rand(8, 20) + 0.1).to(dtype))
+    narrow = torch.nn.Parameter((torch.rand(8, 20) + 0.1).to(device, dtype))
     wide = torch.nn.Parameter(narrow.detach().float())
     optimizers = [Muon([p], lr=1e-4) for p in (narrow, wide)]
     for _ in range(10):

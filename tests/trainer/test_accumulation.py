@@ -37,10 +37,11 @@ def error_of(model, batch, size, expected, **options):
     ],
     ids=str,
 )
-def test_stock_models_with_each_kind_of_loss(name, settings):
+def test_stock_models_with_each_kind_of_loss(name, settings, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # A GPU's convolutions would round to 1e-3.
     model, batch = tiny_models.build(name, **settings)
-    expected = gradient_of(model, model(**batch).loss)
-    assert max(error_of(model, batch, size, expected) for size in (1, 3)) < 2e-5
+    expected = gradient_of(model, model(**batch).loss).to(device)
+    assert max(error_of(model, batch, size, expected, use_cpu=device == "cpu") for size in (1, 3)) < 2e-5
 
 
 def test_a_router_loss_counts_once():
@@ -85,7 +86,7 @@ LOSSES = {
     "half a sum": lambda y, labels, mask, count: y.square().sum() / 7,
     "the given count": lambda y, labels, mask, count: flat_cross_entropy(y, labels, reduction="sum") / count,
     "times the count's inverse": lambda y, labels, mask, count: token_losses(y, labels).sum() * (1 / count),
-    "class weights": lambda y, labels, mask, count: flat_cross_entropy(y, labels, weight=WEIGHTS),
+    "class weights": lambda y, labels, mask, count: flat_cross_entropy(y, labels, weight=WEIGHTS.to(y)),
     "smoothed": lambda y, labels, mask, count: flat_cross_entropy(y, labels, label_smoothing=0.3),
     "ignoring 0": lambda y, labels, mask, count: flat_cross_entropy(y, labels.clamp(min=0), ignore_index=0),
     "next token": lambda y, labels, mask, count: flat_cross_entropy(y[:, :-1], labels[:, 1:]),
@@ -99,7 +100,7 @@ LOSSES = {
     "stacked rows": lambda y, labels, mask, count: torch.stack(list(map(F.cross_entropy, y, labels))).mean(),
     "times the rows' inverse": lambda y, labels, mask, count: token_losses(y, labels).sum() * (1 / len(y)),
     "soft labels": lambda y, labels, mask, count: F.cross_entropy(
-        y.flatten(0, 1), WEIGHTS.softmax(0).expand(mask.numel(), 5)
+        y.flatten(0, 1), WEIGHTS.to(y).softmax(0).expand(mask.numel(), 5)
     ),
     "mean over mean": lambda y, labels, mask, count: token_losses(y, labels).mean() / (labels >= 0).float().mean(),
     "count times features": lambda y, labels, mask, count: (y.square() * (labels >= 0)[..., None]).sum() / (count * 5),
@@ -134,9 +135,9 @@ def tagged():
 
 @pytest.mark.parametrize("kind", LOSSES)
 @pytest.mark.parametrize("place", ["model", "compute_loss", "compute_loss_func"])
-def test_a_users_own_loss(kind, place):
+def test_a_users_own_loss(kind, place, device):
     batch, model = tagged(), Tagger(LOSSES[kind])
-    expected = gradient_of(model, model(**batch, num_items_in_batch=torch.tensor(18))["loss"])
+    expected = gradient_of(model, model(**batch, num_items_in_batch=torch.tensor(18))["loss"]).to(device)
 
     class Own(hf_lr_extras.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -153,6 +154,7 @@ def test_a_users_own_loss(kind, place):
     trainer_class = {"model": None, "compute_loss": Own, "compute_loss_func": with_function}[place]
     # In the first row, nothing tells the mask from the labels. Only the rows after it do.
     options = {"trainer_class": trainer_class, "max_steps": 2 if kind in ("masked by hand", "selected") else 1}
+    options["use_cpu"] = device == "cpu"
     assert max(error_of(model, batch, size, expected, **options) for size in (1, 2, 3)) < 1e-5
 
 

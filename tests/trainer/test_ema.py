@@ -1,6 +1,7 @@
 """``ema_decay``: the average is what is evaluated and saved, and training does not notice it."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -38,18 +39,18 @@ def lora():
 
 
 @pytest.mark.parametrize("decay", [0.8, "auto"])
-def test_evaluations_checkpoints_and_the_final_model_are_the_weighted_mean_of_the_steps(tmp_path, decay):
-    trainer = trained(tmp_path, tiny_model(), ema_decay=decay, **SEEN)
+def test_evaluations_checkpoints_and_the_final_model_are_the_weighted_mean_of_the_steps(tmp_path, decay, device):
+    trainer = trained(tmp_path, tiny_model(), ema_decay=decay, use_cpu=device == "cpu", **SEEN)
 
     def mean_of_first(count):
         steps = torch.arange(1.0, count + 1, dtype=torch.float64)
         weights = steps**12 - (steps - 1) ** 12 if decay == "auto" else decay ** (count - steps)
         history = zip(*trainer.raw[:count], strict=True)
-        return [(torch.stack(each, -1).double() @ weights / weights.sum()).float() for each in history]
+        return [(torch.stack(each, -1).cpu().double() @ weights / weights.sum()).float() for each in history]
 
     saved = transformers.BertForMaskedLM.from_pretrained(tmp_path / "checkpoint-6")
     torch.testing.assert_close(list(saved.parameters()), mean_of_first(6), rtol=0, atol=3e-7)
-    torch.testing.assert_close(list(trainer.model.parameters()), mean_of_first(10), rtol=0, atol=3e-7)
+    torch.testing.assert_close(list(trainer.model.cpu().parameters()), mean_of_first(10), rtol=0, atol=3e-7)
     loss = saved(**transformers.default_data_collator(examples(4))).loss.item()
     assert logged(tmp_path / "checkpoint-10", "eval_loss")[6] == pytest.approx(loss, rel=1e-6)
 
@@ -65,15 +66,16 @@ def test_evaluations_checkpoints_and_the_final_model_are_the_weighted_mean_of_th
         (lambda: lora().bfloat16(), "adamw"),
     ],
 )
-def test_training_is_bit_identical_and_so_is_a_resume(tmp_path, monkeypatch, model, optim):
-    monkeypatch.setattr(exchange, "_CHUNK", {"cpu": 100})
-    plain = trained(tmp_path / "plain", model(), optim=optim, **SEEN)
-    averaged = trained(tmp_path / "whole", model(), optim=optim, ema_decay=0.9, **SEEN)
+def test_training_is_bit_identical_and_so_is_a_resume(tmp_path, monkeypatch, model, optim, device):
+    monkeypatch.setattr(exchange, "_CHUNK", {device: 100})
+    run = partial(trained, use_cpu=device == "cpu")
+    plain = run(tmp_path / "plain", model(), optim=optim, **SEEN)
+    averaged = run(tmp_path / "whole", model(), optim=optim, ema_decay=0.9, **SEEN)
     torch.testing.assert_close(averaged.raw, plain.raw, rtol=0, atol=0)
     start = tmp_path / "whole/checkpoint-3"
-    assert same_weights(trained(tmp_path / "resumed", model(), start, **SEEN).model, averaged.model)
+    assert same_weights(run(tmp_path / "resumed", model(), start, **SEEN).model, averaged.model)
     assert not same_weights(averaged.model, plain.model)
-    assert same_weights(trained(tmp_path / "off", model(), start, ema_decay=0).model, plain.model)
+    assert same_weights(run(tmp_path / "off", model(), start, ema_decay=0).model, plain.model)
 
 
 def test_a_cooldown_starts_from_the_raw_weights(tmp_path):
@@ -113,13 +115,13 @@ def test_a_skipped_step_does_not_enter_it_and_buffers_stay_live(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_kernel_and_plain_torch_give_the_mean_of_the_exact_weights(monkeypatch, dtype):
+def test_the_kernel_and_plain_torch_give_the_mean_of_the_exact_weights(monkeypatch, dtype, device):
     def averaged():
         torch.manual_seed(0)
         model = torch.nn.ParameterList(torch.zeros(shape, dtype=dtype) for shape in [(300, 70), (), (3,), (0,)])
-        average, history = WeightAverage(model, 0.5), []
+        average, history = WeightAverage(model.to(device), 0.5), []
         for _ in range(2):
-            history.append([1 + torch.rand(param.shape) for param in model])
+            history.append([1 + torch.rand(param.shape, device=device) for param in model])
             state = {}
             for param, exact in zip(model, history[-1], strict=True):
                 if dtype != torch.float32:
@@ -132,7 +134,7 @@ def test_the_kernel_and_plain_torch_give_the_mean_of_the_exact_weights(monkeypat
 
     averaged()
     monkeypatch.setattr(choice, "ran_on_numba", lambda *_: False)
-    monkeypatch.setattr(exchange, "_CHUNK", {"cpu": 1000})
+    monkeypatch.setattr(exchange, "_CHUNK", {device: 1000})
     averaged()
 
 

@@ -45,16 +45,16 @@ def test_a_movement_far_below_a_16_bit_step_shows_wherever_the_model_is_seen(tmp
 
 @pytest.mark.parametrize("optim", ["adamw", "radam", "muon"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_evaluating_saving_and_resuming_change_no_step(tmp_path, optim, dtype):
+def test_evaluating_saving_and_resuming_change_no_step(tmp_path, optim, dtype, device):
     def run(checkpoint=None, **flags):
-        parts = {"eval_dataset": examples(4)}
-        trainer = make_trainer(tmp_path, tiny_model().to(dtype), parts, optim=optim, learning_rate=1e-3, **flags)
+        flags |= {"optim": optim, "learning_rate": 1e-3, "use_cpu": device == "cpu"}
+        trainer = make_trainer(tmp_path, tiny_model().to(dtype), {"eval_dataset": examples(4)}, **flags)
         trainer.train(checkpoint)
         return trainer.model
 
     unseen, seen = run(), run(eval_strategy="steps", eval_steps=2, save_strategy="steps", save_steps=1)
     assert same_weights(unseen, seen) and same_weights(seen, run(str(tmp_path / "checkpoint-4")))
-    assert same_weights(seen, type(seen).from_pretrained(tmp_path / "checkpoint-10"))
+    assert same_weights(seen, type(seen).from_pretrained(tmp_path / "checkpoint-10").to(device))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

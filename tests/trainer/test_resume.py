@@ -52,8 +52,8 @@ def test_every_schedule_resumes_exactly(tmp_path, name, kind):
     ids=str,
 )
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "esm"])
-def test_every_optimizer_resumes_exactly(tmp_path, flags, kind):
-    check_resume(tmp_path, lambda: tiny_model(kind), save_steps=7, **flags)
+def test_every_optimizer_resumes_exactly(tmp_path, flags, kind, device):
+    check_resume(tmp_path, lambda: tiny_model(kind), save_steps=7, use_cpu=device == "cpu", **flags)
 
 
 @pytest.mark.parametrize("optim", ["radam", "radam_8bit", "muon", "adam", None])
