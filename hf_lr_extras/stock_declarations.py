@@ -36,7 +36,8 @@ def choices(flag: str) -> list[str]:
     field = training_arguments().__dataclass_fields__.get(flag)
     if field is None:
         return []
-    enums: list[Any] = [kind for kind in typing.get_args(field.type) if isinstance(kind, EnumType)]
+    annotation = training_arguments().__annotations__[flag]  # HfArgumentParser rewrites field.type.
+    enums: list[Any] = [kind for kind in typing.get_args(annotation) if isinstance(kind, EnumType)]
     return [member.value for enum in enums for member in enum] or list(field.metadata.get("choices", ()))
 
 

@@ -48,6 +48,12 @@ def test_the_source_gives_the_optimizers_and_the_choices(monkeypatch):
     assert stock_declarations.choices("log_level") == [] and "epoch" in imported["save_strategy"]
 
 
+def test_the_choices_stay_after_the_stock_parser_has_rewritten_the_types_of_the_fields():
+    transformers.HfArgumentParser(transformers.TrainingArguments)
+    assert stock_declarations.choices("debug") == []
+    assert stock_declarations.choices("eval_strategy") == ["no", "steps", "epoch"]
+
+
 @pytest.mark.parametrize(
     "source",
     [
