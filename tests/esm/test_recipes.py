@@ -194,8 +194,10 @@ def test_people_get_lines_and_trackers_get_everything(run, capsys):
         ({"mlm_probability": 15}, "mlm_probability"),
         ({"mlm_probability": "0.3 to"}, "mlm_probability"),
         ({"max_steps": "2 hours", "warmup_steps": "5 minutes"}, "warmup_steps"),
+        ({"max_steps": "2 hours", "lr_scheduler_kwargs": '{"min_lr": 1}'}, "min_lr"),
     ],
 )
-def test_bad_settings(run, flags, message):
+def test_bad_settings_are_refused_before_any_trial_step(run, monkeypatch, flags, message):
+    monkeypatch.delattr(timing, "measure")
     with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
         run(**flags)

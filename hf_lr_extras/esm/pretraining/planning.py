@@ -12,7 +12,7 @@ from hf_lr_extras.plan.continuation import with_checkpoint
 from hf_lr_extras.plan.plan import Plan
 from hf_lr_extras.plan.record import Record
 from hf_lr_extras.plan.stages import Stages
-from hf_lr_extras.plan.timeline import check_length
+from hf_lr_extras.plan.timeline import MOST_STEPS, check_length
 from hf_lr_extras.settings import InputError
 from hf_lr_extras.trainer.checkpoints.checkpoint import Checkpoint
 
@@ -39,7 +39,7 @@ def plan_run(record: Record, training: Mixture, source: str, start: Checkpoint |
 def check_worth_running(plan: Plan, training: Mixture, start: Checkpoint | None) -> None:
     first_step = start.step if start else 0
     if plan.timeline.needs_speed:
-        return
+        return _check_schedule_without_length(plan)
     _check_passes(plan, training.tokens_per_epoch)
     assert plan.steps is not None
     if start and first_step > plan.steps:
@@ -49,6 +49,18 @@ def check_worth_running(plan: Plan, training: Mixture, start: Checkpoint | None)
             f"this run would change nothing: its rate is 0 in all its {plan.steps} steps. Give a larger --max_steps, "
             "a smaller --tokens_per_step or a shorter --warmup_steps"
         )
+
+
+def _check_schedule_without_length(plan: Plan) -> None:
+    """An error that the shortest run and the longest share does not depend on the length, so it need not wait."""
+    errors = []
+    for steps in (1, MOST_STEPS):
+        try:
+            plan.with_record(fixed_steps=steps).schedule_text()
+        except InputError as error:
+            errors.append(str(error))
+    if len(errors) == 2 and errors[0] == errors[1]:
+        raise InputError(errors[0])
 
 
 def _has_a_rate(plan: Plan) -> bool:
