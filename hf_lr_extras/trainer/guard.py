@@ -78,7 +78,8 @@ class StepGuard:
         trainer = self.trainer
         if trainer.is_deepspeed_enabled:  # DeepSpeed has stepped, or skipped the step, already.
             return trainer.optimizer.step_was_skipped
-        norm_is_not_finite = trainer.saver.vote_beside(~local(torch.as_tensor(norm)).isfinite().all())
+        is_finite = local(torch.as_tensor(norm)) < math.inf  # False for NaN too, in one kernel where isfinite has four.
+        norm_is_not_finite = trainer.saver.vote_beside(~is_finite.all())
         # The norm of a finite gradient may overflow, so then the elements decide.
         return norm_is_not_finite and on_any_process([not _all_finite(model)], trainer.args.device)[0]
 

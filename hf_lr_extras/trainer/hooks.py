@@ -158,7 +158,7 @@ class Hooks(_Stock):  # type: ignore[misc, valid-type]
         if shows_model:  # A signal may have come meanwhile, or the save may have made an overdue one needless.
             self.saver.voted = None
         self.saver.save_if_interrupted_or_overdue(
-            self._checkpoint_folder(trial), partial(self._save_checkpoint, model, trial)
+            partial(self._checkpoint_folder, trial), partial(self._save_checkpoint, model, trial)
         )
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:

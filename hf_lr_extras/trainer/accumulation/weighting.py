@@ -62,7 +62,7 @@ class LossWeighting:
         That is not so if a count needs the loss's class weights or ``ignore_index``, which the forward pass shows.
         """
         ways = self.ways_of_all_ranks
-        return self.ranks > 1 and ITEMS in ways and all(way.term < 0 for way in ways)
+        return ITEMS in ways and all(way.term < 0 for way in ways) and self.ranks > 1
 
     def without_stock_gather(self) -> AbstractContextManager[None]:
         """Surrounds the fetching of a step's batches. Call ``items_of_step`` next."""

@@ -6,7 +6,7 @@ import pickle
 import re
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -48,6 +48,7 @@ class Reasons(NamedTuple):
 class Saver:
     def __init__(self, trainer: Any, seconds_between_saves: float = math.inf) -> None:
         self.trainer, self.seconds_between_saves = trainer, seconds_between_saves
+        self._device, self._processes = trainer.args.device, trainer.args.world_size  # Too slow to ask at each step.
         self.is_saving = False
         self.last: Path | None = None
         self.last_healthy: Path | None = None
@@ -157,19 +158,20 @@ class Saver:
 
     def vote_beside(self, flag: torch.Tensor) -> bool:
         """Whether any process has set ``flag``. The reasons to save share that vote, so a step needs no second one."""
-        args = self.trainer.args
-        is_set, *reasons = on_any_process([flag, *self._own_reasons()], args.device)
-        self.voted = Reasons(*reasons) if args.world_size > 1 else None  # One process can decide at the last moment.
+        if self._processes == 1:  # One process can look at its reasons at the last moment.
+            return bool(flag)
+        is_set, *reasons = on_any_process([flag, *self._own_reasons()], self._device)
+        self.voted = Reasons(*reasons)
         return is_set
 
-    def save_if_interrupted_or_overdue(self, folder: Path, save: Any) -> None:
+    def save_if_interrupted_or_overdue(self, folder_of_step: Callable[[], Path], save: Callable[[], None]) -> None:
         """Every process calls this between steps. After a signal, the run stops once it is saved."""
         trainer = self.trainer
         if not self._run_saves or trainer.control.should_training_stop:
             return
         voted, self.voted = self.voted, None
-        terminated, interrupted, overdue = voted or on_any_process(self._own_reasons(), trainer.args.device)
-        if (terminated or interrupted or overdue) and self.last != folder:
+        terminated, interrupted, overdue = voted or on_any_process(self._own_reasons(), self._device)
+        if (terminated or interrupted or overdue) and self.last != folder_of_step():
             save()
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         if not (terminated or interrupted):
