@@ -22,6 +22,7 @@ class StepGuard:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.skipped_in_a_row = 0
+        self._is_only_process = trainer.args.world_size == 1
         self._steps_all = False
         self._frozen: dict[str, nn.Parameter] = {}
         self._statistics: list[Tensor] = []
@@ -78,8 +79,11 @@ class StepGuard:
         trainer = self.trainer
         if trainer.is_deepspeed_enabled:  # DeepSpeed has stepped, or skipped the step, already.
             return trainer.optimizer.step_was_skipped
-        is_finite = local(torch.as_tensor(norm)) < math.inf  # False for NaN too, in one kernel where isfinite has four.
-        norm_is_not_finite = trainer.saver.vote_beside(~is_finite.all())
+        norm = local(torch.as_tensor(norm))
+        if self._is_only_process:
+            norm_is_not_finite = not math.isfinite(norm.item())
+        else:
+            norm_is_not_finite = trainer.saver.vote_beside(~norm.isfinite().all())
         # The norm of a finite gradient may overflow, so then the elements decide.
         return norm_is_not_finite and on_any_process([not _all_finite(model)], trainer.args.device)[0]
 

@@ -109,5 +109,5 @@ if __name__ == "__main__":
     print(f"\n## Overhead ({hardware()})")
     schedulers()
     header = ["GPT-2 parameters", "steps", "stock ms / step", "ours / stock", "spread", "with ema_decay", "spread"]
-    rows = [trainers(64, 16, 400, 3), trainers(64, 64, 200, 3), trainers(256, 64, 30, 3)]
+    rows = [trainers(64, 16, 300, 7), trainers(256, 64, 30, 3)]
     table("A whole run with stock settings and its final save", header, rows)

@@ -8,9 +8,10 @@ import argparse
 import json
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import NamedTuple
 
 import numpy as np
@@ -120,29 +121,28 @@ def larger(study: Study) -> None:
 def losses_at_8m(study: Study) -> tuple[Result, dict[float, Result]]:
     """The 8M preset in bf16: the paper's recipe on 16M tokens, and the fast one by its millions of tokens."""
     paper = study.run("paper", 16, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
-    fast = {millions: study.run("fast", millions, **AT_8M) for millions in (1, 1.25)}
+    fast = {millions: study.run("fast", millions, **AT_8M) for millions in (1, 1.25, 1.5, 2)}
     rows = [["paper", 16, f"{paper.loss:.4f}"], *(["fast", each, f"{run.loss:.4f}"] for each, run in fast.items())]
     table("8M", ["recipe", "tokens, millions", "held-out loss"], rows)
     return paper, fast
 
 
 def time_at_8m(study: Study) -> None:
-    """The shortest fast run that is as good, whole, between two short runs that give the other recipe's speed."""
+    """The shortest fast run that is as good, beside as many tokens of the other recipe, which give that one's speed.
+
+    The two run at the same time, so that a machine's changing speed hits both alike. Set ``OMP_NUM_THREADS`` to half
+    of the cores.
+    """
     paper, fast = losses_at_8m(study)
     millions = min(each for each, run in fast.items() if run.loss <= paper.loss)
     idle = Study(study.options, study.folder / "timed")
     idle.folder.mkdir(exist_ok=True)
-
-    def paper_seconds(sample: float) -> float:
-        idle.run("paper", sample, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
-        [state] = idle.folder.glob(f"paper-8M-{sample}-*/trainer_state.json")
-        speeds = [entry["tokens_per_second"] for entry in read(state)["log_history"] if "tokens_per_second" in entry]
-        return 16 * MILLION / median(speeds)
-
-    before, whole, after = paper_seconds(0.25), idle.run("fast", millions, **AT_8M), paper_seconds(0.26)
-    rows = [["paper, 16M tokens, at its speed before", f"{before:.0f}"], ["and after", f"{after:.0f}"]]
-    rows.append([f"fast, {millions}M tokens, to a loss of {whole.loss:.4f}", f"{whole.training_seconds:.0f}"])
-    table(f"8M: {mean([before, after]) / whole.training_seconds:.1f} times as fast", ["", "training, s"], rows)
+    with ThreadPoolExecutor() as pool:
+        sample = pool.submit(idle.run, "paper", millions, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
+        whole = idle.run("fast", millions, **AT_8M)
+    paper_seconds = sample.result().training_seconds * 16 / millions
+    rows = [["paper, 16M tokens", f"{paper_seconds:.0f}"], [f"fast, {millions}M", f"{whole.training_seconds:.0f}"]]
+    table(f"8M: {paper_seconds / whole.training_seconds:.1f} times as fast", ["", "training, s"], rows)
 
 
 def timed(study: Study) -> None:

@@ -48,7 +48,7 @@ class Reasons(NamedTuple):
 class Saver:
     def __init__(self, trainer: Any, seconds_between_saves: float = math.inf) -> None:
         self.trainer, self.seconds_between_saves = trainer, seconds_between_saves
-        self._device, self._processes = trainer.args.device, trainer.args.world_size  # Too slow to ask at each step.
+        self._device = trainer.args.device  # That property is too slow to read at each step.
         self.is_saving = False
         self.last: Path | None = None
         self.last_healthy: Path | None = None
@@ -158,8 +158,6 @@ class Saver:
 
     def vote_beside(self, flag: torch.Tensor) -> bool:
         """Whether any process has set ``flag``. The reasons to save share that vote, so a step needs no second one."""
-        if self._processes == 1:  # One process can look at its reasons at the last moment.
-            return bool(flag)
         is_set, *reasons = on_any_process([flag, *self._own_reasons()], self._device)
         self.voted = Reasons(*reasons)
         return is_set
