@@ -15,12 +15,15 @@ from statistics import mean
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from common import DEVICE, hardware, table, watched
 from matplotlib.figure import Figure
 
+from hf_lr_extras.optim.kernels.newton_schulz import fast_dtype
+
 MILLION, SEEDS = 1_000_000, (1, 2, 3)
 LARGER = {"num_hidden_layers": 4, "hidden_size": 192, "num_attention_heads": 12}
-AT_8M = {"size": "8M", "seed": 2, "bf16": True}
+AT_8M = {"size": "8M", "seed": 2, "bf16": fast_dtype(torch.device(DEVICE)) == torch.bfloat16}
 PAPER_RATE_AT_8M = 3e-4
 """The best of five doublings from 7.5e-5, at 8M tokens and with another seed."""
 ABLATIONS = {
@@ -119,7 +122,7 @@ def larger(study: Study) -> None:
 
 
 def losses_at_8m(study: Study) -> tuple[Result, dict[float, Result]]:
-    """The 8M preset in bf16: the paper's recipe on 16M tokens, and the fast one by its millions of tokens."""
+    """The 8M preset, in bf16 where there is any: the paper's recipe on 16M tokens, and the fast one by length."""
     paper = study.run("paper", 16, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
     fast = {millions: study.run("fast", millions, **AT_8M) for millions in (1, 1.25, 1.5, 2)}
     rows = [["paper", 16, f"{paper.loss:.4f}"], *(["fast", each, f"{run.loss:.4f}"] for each, run in fast.items())]
