@@ -79,7 +79,7 @@ def runs(folder: str) -> None:
 
 def scripts(folder: str) -> None:
     script, rows = Path(__file__).parents[2] / "tests" / "run" / "plain_script.py", []
-    for steps in (10, 300, 3000):
+    for steps in (10, 200, 2000):
         words = [script, f"--output_dir={folder}/script", f"--max_steps={steps}", "--disable_tqdm=true"]
         variants = {
             "python": words,

@@ -1,14 +1,13 @@
 """Held-out loss against tokens and time: the fast recipe, the paper's, and the stock Trainer with AdamW.
 
 Every figure is the end of a whole run with its own schedule, evaluated on the same targets. Finished runs are kept in
---work_dir and not repeated. Only the parts "time" and "time_at_8M" need an idle machine.
+--work_dir and not repeated. Only the parts "time" and "8M" need an idle machine.
 """
 
 import argparse
 import json
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
@@ -121,31 +120,12 @@ def larger(study: Study) -> None:
     table(Path(size).stem, ["recipe", "tokens, millions", "held-out loss"], rows)
 
 
-def losses_at_8m(study: Study) -> tuple[Result, dict[float, Result]]:
-    """The 8M preset, in bf16 where there is any: the paper's recipe on 16M tokens, and the fast one by length."""
-    paper = study.run("paper", 16, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
-    fast = {millions: study.run("fast", millions, **AT_8M) for millions in (1, 1.25, 1.5, 2)}
-    rows = [["paper", 16, f"{paper.loss:.4f}"], *(["fast", each, f"{run.loss:.4f}"] for each, run in fast.items())]
-    table("8M", ["recipe", "tokens, millions", "held-out loss"], rows)
-    return paper, fast
-
-
-def time_at_8m(study: Study) -> None:
-    """The shortest fast run that is as good, beside as many tokens of the other recipe, which give that one's speed.
-
-    The two run at the same time, so that a machine's changing speed hits both alike. Set ``OMP_NUM_THREADS`` to half
-    of the cores.
-    """
-    paper, fast = losses_at_8m(study)
-    millions = min(each for each, run in fast.items() if run.loss <= paper.loss)
-    idle = Study(study.options, study.folder / "timed")
-    idle.folder.mkdir(exist_ok=True)
-    with ThreadPoolExecutor() as pool:
-        sample = pool.submit(idle.run, "paper", millions, learning_rate=PAPER_RATE_AT_8M, **AT_8M)
-        whole = idle.run("fast", millions, **AT_8M)
-    paper_seconds = sample.result().training_seconds * 16 / millions
-    rows = [["paper, 16M tokens", f"{paper_seconds:.0f}"], [f"fast, {millions}M", f"{whole.training_seconds:.0f}"]]
-    table(f"8M: {paper_seconds / whole.training_seconds:.1f} times as fast", ["", "training, s"], rows)
+def at_8m(study: Study) -> None:
+    """The 8M preset, in bf16 where the device has it: the paper's recipe on 16M tokens, and shorter fast runs."""
+    runs = {("paper", 16): study.run("paper", 16, learning_rate=PAPER_RATE_AT_8M, **AT_8M)}
+    runs |= {("fast", each): study.run("fast", each, **AT_8M) for each in (1, 1.25, 1.5, 2.25)}
+    rows = [[kind, each, f"{run.loss:.4f}", f"{run.training_seconds:.0f}"] for (kind, each), run in runs.items()]
+    table("8M", ["recipe", "tokens, millions", "held-out loss", "training, s"], rows)
 
 
 def timed(study: Study) -> None:
@@ -190,8 +170,7 @@ def draw(curves: dict[str, dict[float, Result]], file: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"tokens": tokens, "ablation": ablation, "larger": larger, "time": timed}
-    parts |= {"loss_at_8M": losses_at_8m, "time_at_8M": time_at_8m}
+    parts = {"tokens": tokens, "ablation": ablation, "larger": larger, "time": timed, "8M": at_8m}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train_file", required=True)
     parser.add_argument("--validation_file", required=True)
